@@ -1,0 +1,1 @@
+"""The offline cache: its format, writer and reader."""

@@ -1,0 +1,1 @@
+"""Task features to model features."""

@@ -1,0 +1,1 @@
+"""The block engine: blocks, plans, streams and the bridge to tf.data."""

@@ -1,0 +1,1 @@
+"""Resumable loading across hosts."""

@@ -1,0 +1,1 @@
+"""Rates, and the schedule that follows them."""

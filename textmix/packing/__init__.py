@@ -1,0 +1,1 @@
+"""Trimming, padding and packing."""

@@ -1,0 +1,1 @@
+"""Tasks, mixtures and their registries."""

@@ -1,0 +1,1 @@
+"""Vocabularies, and the features that use them."""
