@@ -1,0 +1,68 @@
+"""Fixtures that every folder of tests shares."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=30,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(tmp_path_factory, monkeypatch):
+    """Gives each test its own home folder."""
+    monkeypatch.setenv("TEXTMIX_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder with `corpora` and `fixtures`, which is not part of the repository."""
+    folder = Path(os.environ.get("TEXTMIX_TEST_DATA", Path(__file__).parents[2] / "shared"))
+    if not (folder / "corpora").is_dir():
+        pytest.skip("The public corpora are absent. Set TEXTMIX_TEST_DATA to their parent folder.")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hub_file():
+    """Returns a function that downloads one file of a Hugging Face model."""
+    import huggingface_hub
+
+    def download(model, name):
+        try:
+            return huggingface_hub.hf_hub_download(model, name)
+        except OSError as error:
+            pytest.skip(f"Cannot download {name} of {model}: {error}")
+
+    return download
+
+
+@pytest.fixture(scope="session")
+def t5_model(hub_file):
+    return hub_file("google-t5/t5-small", "spiece.model")
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Returns a function that runs a new Python process in the test's folder."""
+
+    def run(*arguments, check=True):
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    return run

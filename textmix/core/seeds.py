@@ -1,0 +1,85 @@
+"""Randomness as a hash of where it is used, so that it depends on no thread or machine.
+
+Orders come from these hashes, not from NumPy's generators, whose streams may change between
+releases and would then spoil saved states.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import hashlib
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+def derive(*parts: int | str) -> int:
+    """Returns a 63-bit seed that is unrelated to the seed of any other parts."""
+    text = repr([part if isinstance(part, str) else int(part) for part in parts])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "big") >> 1
+
+
+def or_random(seed: int | None) -> int:
+    return secrets.randbits(63) if seed is None else int(seed)
+
+
+def scramble(values: np.ndarray, seed: int | np.ndarray) -> np.ndarray:
+    """Returns well-mixed uint64s, one for each value. For one seed, no two values collide."""
+    mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = mixed ^ np.asarray(seed).astype(np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def uniform(values: np.ndarray, seed: int | np.ndarray) -> np.ndarray:
+    """Returns a float in [0, 1) for each value."""
+    return (scramble(values, seed) >> np.uint64(11)) * 2.0**-53
+
+
+def permutation(size: int, seed: int) -> np.ndarray:
+    return np.argsort(scramble(np.arange(size), seed))
+
+
+@dataclasses.dataclass
+class _Scope:
+    seed: int
+    used: int = 0
+
+
+_SCOPE: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("seed", default=None)
+
+
+@contextlib.contextmanager
+def map_seed_manager(initial_seed: int | None = None) -> Iterator[None]:
+    """Fixes the seeds of the random steps made inside it. With None, they are drawn afresh."""
+    token = _SCOPE.set(None if initial_seed is None else _Scope(int(initial_seed)))
+    try:
+        yield
+    finally:
+        _SCOPE.reset(token)
+
+
+def next_seed() -> int:
+    """Returns the seed for a random step that is being made."""
+    if (scope := _SCOPE.get()) is None:
+        return or_random(None)
+    scope.used += 1
+    return derive(scope.seed, scope.used)
+
+
+def seeds_taken() -> int:
+    """Returns how many steps have taken a seed from the innermost `map_seed_manager`."""
+    return scope.used if (scope := _SCOPE.get()) else 0
+
+
+def stateless_shuffle(value: Any, seed: Any) -> tf.Tensor:
+    """Returns a tensor's elements permuted by a seed of two integers, in the same shape."""
+    value = tf.convert_to_tensor(value)
+    flat = tf.reshape(value, [-1])
+    draws = tf.random.stateless_uniform(tf.shape(flat), seed, dtype=tf.float64)
+    return tf.reshape(tf.gather(flat, tf.argsort(draws, stable=True)), tf.shape(value))

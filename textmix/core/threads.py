@@ -1,0 +1,68 @@
+"""The pool of threads that all pipelines of a process share."""
+
+import collections
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from textmix.core.errors import TextmixError
+
+T = TypeVar("T")
+
+
+def count() -> int:
+    """Returns TEXTMIX_THREADS, or else the number of cores that this process may use."""
+    if setting := os.environ.get("TEXTMIX_THREADS"):
+        if not setting.isdecimal() or int(setting) < 1:
+            raise TextmixError(f"TEXTMIX_THREADS must be 1 or more, not {setting!r}.")
+        return int(setting)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def lookahead(share: float) -> int:
+    """Returns how many jobs a stream with this share of all the work keeps in flight."""
+    return max(1, math.ceil(2 * count() * share))
+
+
+@functools.cache
+def _pool(size: int, process: int) -> ThreadPoolExecutor:
+    """A forked process inherits no threads, so it gets a pool of its own."""
+    return ThreadPoolExecutor(size, thread_name_prefix="textmix")
+
+
+def in_parallel(
+    jobs: Iterable[tuple[Callable[[], T], Any]], depth: int
+) -> Iterator[tuple[T, Any]]:
+    """Runs (job, tag) pairs ahead of the reader, and yields (result, tag) in order.
+
+    A job must not wait for another job. An error in `jobs` is raised in its turn.
+    """
+    pool = _pool(count(), os.getpid())
+    flying: collections.deque[tuple[Future[T], Any]] = collections.deque()
+    waiting = iter(jobs)
+    failure: Exception | None = None
+    delivered = 0
+    try:
+        while True:
+            # Starting with one job brings the first result soonest.
+            while failure is None and len(flying) <= min(depth, 2 * delivered):
+                try:
+                    job, tag = next(waiting)
+                    flying.append((pool.submit(job), tag))
+                except Exception as error:
+                    failure = error
+            if not flying:
+                break
+            future, tag = flying.popleft()
+            delivered += 1
+            yield future.result(), tag
+    finally:
+        for future, _ in flying:
+            future.cancel()
+    if failure is not None and not isinstance(failure, StopIteration):
+        raise failure
