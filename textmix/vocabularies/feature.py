@@ -1,0 +1,38 @@
+"""Descriptions of the features that a task puts out."""
+
+import dataclasses
+
+import tensorflow as tf
+
+from textmix.vocabularies.base import Vocabulary
+from textmix.vocabularies.passthrough import PassThroughVocabulary
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    """One output feature of a task.
+
+    Attributes:
+        vocabulary: Turns the feature's text into ids.
+        add_eos: Whether the EOS steps append the vocabulary's `eos_id`.
+        required: Whether every example must have the feature.
+        dtype: The type of the values after preprocessing.
+        rank: The number of dimensions of one example's value.
+        aligned_with: For a per-token side feature, such as a loss mask, the feature with which
+            it is trimmed and packed in step.
+    """
+
+    vocabulary: Vocabulary
+    add_eos: bool = True
+    required: bool = True
+    dtype: tf.DType = tf.int32
+    rank: int = 1
+    aligned_with: str | None = dataclasses.field(default=None, kw_only=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class ContinuousFeature(Feature):
+    """A feature of numbers that are not tokens, such as audio frames or weights."""
+
+    vocabulary: Vocabulary = dataclasses.field(default_factory=lambda: PassThroughVocabulary(0))
+    add_eos: bool = False

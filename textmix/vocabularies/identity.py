@@ -1,0 +1,93 @@
+"""Describes a user's vocabulary class by its code and by the arguments that made it."""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from textmix.core import files
+
+_MAX_DEPTH = 8  # Also ends the walk through an object that refers to itself.
+
+
+def digest(*parts: object) -> str:
+    """Returns a hash of plain values that is the same in every process."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("textmix.vocabularies.")
+
+
+def record_arguments(cls: type, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    """Returns a constructor's arguments as values that can be pickled. Touches no file."""
+    try:
+        bound = inspect.signature(cls.__init__).bind(None, *args, **kwargs)  # type: ignore[misc]
+    except TypeError:  # The constructor will say so, or this is a copy that is being unpickled.
+        return []
+    bound.apply_defaults()
+    return [_plain(value, 0) for value in (*bound.args[1:], bound.kwargs)]
+
+
+def describe(cls: type, arguments: list[Any]) -> list[Any]:
+    """Returns the names and code of the user's classes, and the content of their arguments."""
+    classes = [base for base in cls.__mro__[:-1] if not is_ours(base) and base.__module__ != "abc"]
+    code = [
+        (base.__qualname__, name, _plain(member, 0))
+        for base in classes
+        for name, member in vars(base).items()
+        if name == "__init__" or not name.startswith(("__", "_abc_"))
+    ]
+    return [cls.__qualname__, code, _content(arguments)]
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if value is None or isinstance(value, str | bytes | int | float):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, type):
+        return value.__qualname__
+    if any(map(is_ours, type(value).__mro__)):  # Another vocabulary, which is read later.
+        return value
+    if depth > _MAX_DEPTH:
+        return type(value).__qualname__
+    inner = functools.partial(_plain, depth=depth + 1)
+    if isinstance(value, Mapping):
+        return [[inner(key), inner(item)] for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [inner(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(inner, value), key=ascii)
+    if isinstance(value, np.ndarray | np.generic):
+        return inner(value.tolist())
+    if isinstance(value, re.Pattern):
+        return [value.pattern, value.flags]
+    if isinstance(value, functools.partial):
+        return inner([value.func, value.args, value.keywords])
+    if isinstance(value, property):
+        return inner(value.fget)
+    if inspect.isroutine(value):
+        with contextlib.suppress(OSError, TypeError):
+            return inspect.getsource(value)
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    return [type(value).__qualname__, inner(getattr(value, "__dict__", None))]
+
+
+def _content(value: Any) -> Any:
+    """Puts fingerprints in place of vocabularies, and hashes in place of files' paths."""
+    if isinstance(value, list):
+        return [_content(item) for item in value]
+    if isinstance(value, str):
+        # A bare word is not taken for a path, or the current folder would change the result.
+        if re.search(r"\w[./\\]\w", value) and os.path.isfile(value):
+            with files.open_file(value) as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return value
+    return value._fingerprint() if hasattr(value, "_fingerprint") else value
