@@ -95,13 +95,12 @@ def encode_in_python(
 def decode_in_python(ids: Any, decode: Callable[[list[int]], str]) -> Any:
     """Applies a decoder of one sequence to the last dimension of a dense or ragged tensor."""
 
-    def run(values: np.ndarray, bounds: np.ndarray) -> list[np.ndarray]:
+    def run(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         rows = (values[start:stop].tolist() for start, stop in itertools.pairwise(bounds))
-        return [np.array([decode(row).encode() for row in rows], object)]
+        return np.array([decode(row).encode() for row in rows], object)
 
     def decode_rows(values: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
-        (texts,) = call_python(run, [values, bounds], [tf.string])
-        return tf.ensure_shape(texts, [None])
+        return tf.ensure_shape(call_python(run, [values, bounds], tf.string), [None])
 
     if isinstance(ids, tf.RaggedTensor):
         if ids.shape.rank > 2:

@@ -17,6 +17,10 @@ from textmix.core import files
 from textmix.core.errors import TextmixError, import_extra
 from textmix.vocabularies import arrays, model_proto
 from textmix.vocabularies.base import TextVocabulary
+from textmix.vocabularies.words import Encoder, word_encoder
+
+# Smaller blocks go straight to sentencepiece, so that a small job compiles and builds nothing.
+_MIN_BYTES_FOR_WORDS = 16_384
 
 
 class _Model:
@@ -27,11 +31,23 @@ class _Model:
         self.digest = hashlib.sha256(serialized).hexdigest()
         self.processor = sentencepiece.SentencePieceProcessor()
         self.processor.load_from_serialized_proto(serialized)
+        self._preparing = threading.Lock()
+        self._for_blocks: Encoder | None = None
 
     def __reduce__(self) -> tuple:
         return _shared_model, (self.serialized,)
 
     def encode(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
+        if self._for_blocks is None and texts.nbytes < _MIN_BYTES_FOR_WORDS:
+            return self.encode_each(texts)
+        with self._preparing:
+            if self._for_blocks is None:
+                self._for_blocks = (
+                    word_encoder(self.serialized, self.encode_each) or self.encode_each
+                )
+        return self._for_blocks(texts)
+
+    def encode_each(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
         data = texts.view(pa.large_binary()).to_pylist()
         return arrays.join_rows(self.processor.encode(data, num_threads=1, return_type="numpy"))
 
