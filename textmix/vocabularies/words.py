@@ -25,6 +25,12 @@ from textmix.vocabularies.trie import build_trie
 
 Encoder = Callable[[pa.LargeStringArray], pa.LargeListArray]
 
+# Where a word's bytes, ids and pieces' scores are, and up to which running score they hold.
+_MEMO = np.dtype(
+    [(name, np.int64) for name in ("start", "first_id", "first_score")]
+    + [(name, np.int32) for name in ("length", "num_ids", "num_scores")]
+    + [("limit", np.float32)]
+)
 _MEMO_ROWS = 1 << 15
 _MAX_NESTED_USER_PIECES = 64  # sentencepiece looks at no more matches than this at one place.
 _UNKNOWN_PENALTY = np.float32(10)
@@ -128,6 +134,22 @@ def _reuse_limit(size: int, margin: float, score: float, largest_score: float) -
 
 
 @compiled
+def _next_word(data: np.ndarray, start: int, stop: int) -> tuple[int, int]:
+    """Returns where the word that starts here ends, and a hash of it."""
+    end = start
+    while end + 3 <= stop and is_mark(data, end):
+        end += 3
+    code = end - start
+    while end < stop:
+        byte = data[end]
+        if byte == 0xE2 and end + 3 <= stop and is_mark(data, end):
+            break
+        code = (code * 257 + byte) & 0x7FFFFFFF
+        end += 1
+    return end, code * 0x9E3779B1 >> 24
+
+
+@compiled
 def _encode(
     data: np.ndarray,
     bounds: np.ndarray,
@@ -145,73 +167,64 @@ def _encode(
         longest = max(longest, bounds[text + 1] - bounds[text])
     links = np.empty((longest + 1, 2), np.int32)
     totals = np.empty((longest + 1, 2), np.float32)
-    backwards = np.empty(longest + 1, np.int32)
+    ends = np.empty(longest + 1, np.int32)
     out = np.empty(len(data), np.int32)
     out_bounds = np.zeros(len(bounds), np.int64)
-    # A row is a word's start and size in `data`, its ids' start and end in `out`, and its limit.
+    kept_scores = np.empty(len(data), np.float32)
     # A word takes its row from any other with the same hash, which bounds time and memory.
     rows = 256
     while rows < min(len(data) // 16, _MEMO_ROWS):
         rows *= 2
-    memo = np.zeros((rows, 5), np.int64)
-    count = 0
+    memo = np.zeros(rows, _MEMO)
+    count = kept = 0
     for text in range(len(bounds) - 1):
-        start, stop = bounds[text], bounds[text + 1]
+        end, stop = bounds[text], bounds[text + 1]
         score = np.float32(0)
-        while start < stop:
-            end = start
-            while end + 3 <= stop and is_mark(data, end):
-                end += 3
-            code = end - start
-            while end < stop and not (data[end] == 0xE2 and end + 3 <= stop and is_mark(data, end)):
-                code = (code * 257 + data[end]) & 0x7FFFFFFF
-                end += 1
-            size, row = end - start, (code * 0x9E3779B1 >> 24) & (rows - 1)
-
-            known = memo[row, 1] == size and (is_bpe or abs(score) < memo[row, 4])
+        while end < stop:
+            start = end
+            end, code = _next_word(data, start, stop)
+            size, seen = end - start, memo[code & (rows - 1)]
+            known = seen.length == size and abs(score) < seen.limit
+            for index in range(size if known else 0):
+                known &= data[seen.start + index] == data[start + index]
             if known:
-                other = memo[row, 0]
-                for index in range(size):
-                    known &= data[other + index] == data[start + index]
-            if known:
-                for index in range(memo[row, 2], memo[row, 3]):
-                    out[count] = out[index]
-                    score += scores[out[index]]
-                    count += 1
-                start = end
+                for index in range(seen.num_ids):
+                    out[count + index] = out[seen.first_id + index]
+                count += seen.num_ids
+                for index in range(seen.num_scores):
+                    score += kept_scores[seen.first_score + index]
                 continue
 
             if is_bpe:
                 merge_pairs(data[start:end], trie, user_trie, scores, links)
             else:
                 best_path(data[start:end], score, trie, scores, links, totals)
-            place, steps, margin = size, 0, np.inf
+            place, steps = size, 0
             while place:
-                backwards[steps] = place
-                steps += 1
-                if not is_bpe:
-                    margin = min(margin, np.float64(totals[place, 0]) - totals[place, 1])
-                place = links[place, 0]
-            first, reusable = count, True
+                ends[steps], steps, place = place, steps + 1, links[place, 0]
+            seen.start, seen.length, seen.first_id, seen.first_score = start, size, count, kept
+            margin = np.inf
             for step in range(steps - 1, -1, -1):
-                place = backwards[step]
-                if links[place, 1] >= 0:
-                    out[count] = links[place, 1]
-                    count += 1
-                    continue
-                reusable = False  # Its ids do not give its score, and may join the ones before.
-                if len(byte_ids):
+                place = ends[step]
+                piece = links[place, 1]
+                if piece >= 0:
+                    out[count], count = piece, count + 1
+                elif len(byte_ids):
                     for index in range(start + links[place, 0], start + place):
-                        out[count] = byte_ids[data[index]]
-                        count += 1
-                elif count == out_bounds[text] or out[count - 1] != unknown:
-                    out[count] = unknown
-                    count += 1
-            if reusable:
-                memo[row, 0], memo[row, 1], memo[row, 2], memo[row, 3] = start, size, first, count
-                memo[row, 4] = max(_reuse_limit(size, margin, score, largest_score), -1.0)
+                        out[count], count = byte_ids[data[index]], count + 1
+                elif count == out_bounds[text] or out[count - 1] != unknown:  # One for a run.
+                    out[count], count = unknown, count + 1
+                if not is_bpe:
+                    kept_scores[kept], kept = scores[piece], kept + 1
+                    margin = min(margin, np.float64(totals[place, 0]) - totals[place, 1])
+            seen.num_ids, seen.num_scores = count - seen.first_id, kept - seen.first_score
+            if links[ends[steps - 1], 1] < 0:  # An unknown start may join the word before.
+                seen.limit = -1
+            elif is_bpe:
+                seen.limit = np.inf
+            else:
+                seen.limit = _reuse_limit(size, margin, score, largest_score)
             if not is_bpe:
                 score = totals[size, 0]
-            start = end
         out_bounds[text + 1] = count
     return out[:count].copy(), out_bounds
