@@ -57,6 +57,7 @@ def join_rows(rows: Sequence[Any]) -> pa.LargeListArray:
     return pa.array(rows, pa.large_list(pa.int32()))
 
 
+@tf.autograph.experimental.do_not_convert
 def encode_tensor(strings: Any, encode: Callable[[tf.Tensor], tf.RaggedTensor]) -> Any:
     """Applies an encoder of string vectors to any shape. A scalar gives a dense vector."""
     if isinstance(strings, tf.RaggedTensor):
@@ -74,6 +75,7 @@ def encode_tensor(strings: Any, encode: Callable[[tf.Tensor], tf.RaggedTensor]) 
     return encode(strings)
 
 
+@tf.autograph.experimental.do_not_convert
 def encode_in_python(
     strings: Any, encode: Callable[[pa.LargeBinaryArray], pa.LargeListArray]
 ) -> Any:
@@ -92,6 +94,7 @@ def encode_in_python(
     return encode_tensor(strings, encode_vector)
 
 
+@tf.autograph.experimental.do_not_convert
 def decode_in_python(ids: Any, decode: Callable[[list[int]], str]) -> Any:
     """Applies a decoder of one sequence to the last dimension of a dense or ragged tensor."""
 

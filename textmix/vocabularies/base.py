@@ -234,7 +234,9 @@ def whole_number(name: str, value: Any) -> int:
 
 def _as_row(ids: Any) -> np.ndarray:
     row = np.asarray(ids)
-    if row.ndim != 1 or (row.size and (row.dtype.kind not in "iu" or row.max() >= 2**31)):
+    if row.ndim != 1 or (
+        row.size and (row.dtype.kind not in "iu" or np.any(row != row.astype(np.int32)))
+    ):
         raise TextmixError(
             f"A vocabulary must encode one text as a flat sequence of int32 ids, not {ids!r:.80}."
         )

@@ -17,16 +17,17 @@ from textmix.core import files
 from textmix.core.errors import TextmixError, choices, import_extra
 from textmix.vocabularies import arrays, identity
 from textmix.vocabularies.base import TextVocabulary
+from textmix.vocabularies.sharing import SharedModel
 
 _ROLES = ("eos", "pad", "bos", "unk")
 _PLAIN = {"add_special_tokens": False, "padding": None, "truncation": None}
 
 
-class _Model:
+class _Model(SharedModel):
     """A compiled tokenizer, with what a vocabulary needs to know about it."""
 
-    def __init__(self, text: str, config: dict[str, Any], parse_special_tokens: bool) -> None:
-        self._arguments = text, config, parse_special_tokens
+    def __init__(self, data: bytes, configuration: bytes, parse_special_tokens: bool) -> None:
+        text, config = data.decode(), json.loads(configuration)
         load = import_extra("tokenizers", "huggingface").Tokenizer.from_str
         self.tokenizer = self.encoder = load(text).compile()
         spec = json.loads(text)
@@ -43,9 +44,6 @@ class _Model:
         self.options = {**_PLAIN, "encode_special_tokens": not parse_special_tokens}
         if not parse_special_tokens and _hide_special_tokens(spec, self.digest):
             self.encoder = load(json.dumps(spec)).compile()
-
-    def __reduce__(self) -> tuple:
-        return _Model, self._arguments
 
 
 class HuggingFaceVocabulary(TextVocabulary):
@@ -87,8 +85,7 @@ class HuggingFaceVocabulary(TextVocabulary):
     @functools.cached_property
     def _model(self) -> _Model:
         try:
-            text, config = self._read()
-            return _Model(text.decode(), json.loads(config), self._parse_special_tokens)
+            return _Model.load(*self._read(), self._parse_special_tokens)
         except TextmixError:
             raise
         except (OSError, ValueError) as error:

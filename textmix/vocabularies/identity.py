@@ -13,7 +13,7 @@ import numpy as np
 
 from textmix.core import files
 
-_MAX_DEPTH = 8  # Also ends the walk through an object that refers to itself.
+_MAX_DEPTH = 60
 
 
 def digest(*parts: object) -> str:
@@ -32,14 +32,14 @@ def record_arguments(cls: type, args: tuple, kwargs: dict[str, Any]) -> list[Any
     except TypeError:  # The constructor will say so, or this is a copy that is being unpickled.
         return []
     bound.apply_defaults()
-    return [_plain(value, 0) for value in (*bound.args[1:], bound.kwargs)]
+    return [_plain(value, {}) for value in (*bound.args[1:], bound.kwargs)]
 
 
 def describe(cls: type, arguments: list[Any]) -> list[Any]:
     """Returns the names and code of the user's classes, and the content of their arguments."""
     classes = [base for base in cls.__mro__[:-1] if not is_ours(base) and base.__module__ != "abc"]
     code = [
-        (base.__qualname__, name, _plain(member, 0))
+        (base.__qualname__, name, _plain(member, {}))
         for base in classes
         for name, member in vars(base).items()
         if name == "__init__" or not name.startswith(("__", "_abc_"))
@@ -47,7 +47,8 @@ def describe(cls: type, arguments: list[Any]) -> list[Any]:
     return [cls.__qualname__, code, _content(arguments)]
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _plain(value: Any, seen: dict[int, Any], depth: int = 0) -> Any:
+    """Returns nested lists of numbers and strings. `seen` ends cycles, and keeps ids unique."""
     if value is None or isinstance(value, str | bytes | int | float):
         return value
     if isinstance(value, os.PathLike):
@@ -58,26 +59,31 @@ def _plain(value: Any, depth: int) -> Any:
         return value
     if depth > _MAX_DEPTH:
         return type(value).__qualname__
-    inner = functools.partial(_plain, depth=depth + 1)
+    if id(value) in seen:
+        return seen[id(value)][0]
+    seen[id(value)] = f"object {len(seen)}", value
+    inner = functools.partial(_plain, seen=seen, depth=depth + 1)
     if isinstance(value, Mapping):
         return [[inner(key), inner(item)] for key, item in value.items()]
     if isinstance(value, list | tuple):
         return [inner(item) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(map(inner, value), key=ascii)
+        return sorted((_plain(item, {}, depth + 1) for item in value), key=ascii)
     if isinstance(value, np.ndarray | np.generic):
         return inner(value.tolist())
-    if isinstance(value, re.Pattern):
-        return [value.pattern, value.flags]
-    if isinstance(value, functools.partial):
-        return inner([value.func, value.args, value.keywords])
     if isinstance(value, property):
         return inner(value.fget)
     if inspect.isroutine(value):
         with contextlib.suppress(OSError, TypeError):
             return inspect.getsource(value)
         return getattr(value, "__qualname__", type(value).__qualname__)
-    return [type(value).__qualname__, inner(getattr(value, "__dict__", None))]
+    if isinstance(value, re.Pattern):
+        return [value.pattern, value.flags]
+    try:  # What a pickle would hold, which reaches into a compiled tokenizer too.
+        state = value.__reduce_ex__(4)[1:]
+    except Exception:
+        state = None
+    return [type(value).__qualname__, inner(state)]
 
 
 def _content(value: Any) -> Any:

@@ -20,7 +20,7 @@ class Normalizer:
     def __init__(self, spec: Any, user_pieces: list[bytes], user_trie: np.ndarray) -> None:
         blob = spec.precompiled_charsmap
         size = int.from_bytes(blob[:4], "little")
-        no_rules = np.full(256, 1 << 31, np.int64)
+        no_rules = np.arange(256, dtype=np.int64) ^ 1  # No byte finds its own label.
         self._rules = (
             np.frombuffer(blob[4 : 4 + size], "<u4").astype(np.int64) if blob else no_rules
         )
@@ -46,12 +46,12 @@ def _plain_bytes(rules: np.ndarray, user_pieces: list[bytes]) -> np.ndarray:
     plain = np.zeros(256, np.bool_)
     ascii_bytes = np.arange(128)
     for byte in range(128):
-        node = _offset.py_func(rules[0]) ^ byte
+        node = _offset(rules[0]) ^ byte
         unit = rules[node]
         if unit & 0x800000FF != byte:
             plain[byte] = True
         elif not unit & 0x100:
-            following = rules[node ^ _offset.py_func(unit) ^ ascii_bytes]
+            following = rules[node ^ _offset(unit) ^ ascii_bytes]
             plain[byte] = not np.any(following & 0x800000FF == ascii_bytes)
     plain[[piece[0] for piece in user_pieces]] = False
     return plain

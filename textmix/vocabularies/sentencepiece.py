@@ -4,7 +4,6 @@ import functools
 import hashlib
 import os
 import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,13 +16,14 @@ from textmix.core import files
 from textmix.core.errors import TextmixError, import_extra
 from textmix.vocabularies import arrays, model_proto
 from textmix.vocabularies.base import TextVocabulary
+from textmix.vocabularies.sharing import SharedModel
 from textmix.vocabularies.words import Encoder, word_encoder
 
 # Smaller blocks go straight to sentencepiece, so that a small job compiles and builds nothing.
 _MIN_BYTES_FOR_WORDS = 16_384
 
 
-class _Model:
+class _Model(SharedModel):
     """A loaded model, which all vocabularies of the same content share."""
 
     def __init__(self, serialized: bytes) -> None:
@@ -33,9 +33,6 @@ class _Model:
         self.processor.load_from_serialized_proto(serialized)
         self._preparing = threading.Lock()
         self._for_blocks: Encoder | None = None
-
-    def __reduce__(self) -> tuple:
-        return _shared_model, (self.serialized,)
 
     def encode(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
         if self._for_blocks is None and texts.nbytes < _MIN_BYTES_FOR_WORDS:
@@ -50,17 +47,6 @@ class _Model:
     def encode_each(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
         data = texts.view(pa.large_binary()).to_pylist()
         return arrays.join_rows(self.processor.encode(data, num_threads=1, return_type="numpy"))
-
-
-_models: weakref.WeakValueDictionary[bytes, _Model] = weakref.WeakValueDictionary()
-_loading = threading.Lock()
-
-
-def _shared_model(serialized: bytes) -> _Model:
-    with _loading:
-        if (model := _models.get(serialized)) is None:
-            model = _models[serialized] = _Model(serialized)
-        return model
 
 
 class SentencePieceVocabulary(TextVocabulary):
@@ -101,7 +87,7 @@ class SentencePieceVocabulary(TextVocabulary):
                 model.pieces.add(piece=piece, score=0.0, type=model_proto.USER_DEFINED)
             if self._normalizer_overrides:
                 model.normalizer_spec.MergeFromString(self._normalizer_overrides)
-            return _shared_model(model.SerializeToString())
+            return _Model.load(model.SerializeToString())
         except OSError as error:
             raise TextmixError(
                 f"Cannot read the SentencePiece model {path!r}: {error}. Check the path, or make "

@@ -1,0 +1,26 @@
+"""Loads a model once, however many vocabularies hold the same content."""
+
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import Any, Self
+
+_loaded: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_loading = threading.Lock()
+
+
+class SharedModel:
+    """A model made from its files' bytes, which are also all that a pickle of it holds."""
+
+    _content: tuple
+
+    @classmethod
+    def load(cls, *content: Hashable) -> Self:
+        with _loading:
+            if (model := _loaded.get((cls, content))) is None:
+                model = _loaded[cls, content] = cls(*content)
+                model._content = content
+            return model
+
+    def __reduce__(self) -> tuple:
+        return type(self).load, self._content
