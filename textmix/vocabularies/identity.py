@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from textmix.core import files
+from textmix.core import files, fingerprints
 
 _MAX_DEPTH = 60
 
@@ -36,15 +36,8 @@ def record_arguments(cls: type, args: tuple, kwargs: dict[str, Any]) -> list[Any
 
 
 def describe(cls: type, arguments: list[Any]) -> list[Any]:
-    """Returns the names and code of the user's classes, and the content of their arguments."""
-    classes = [base for base in cls.__mro__[:-1] if not is_ours(base) and base.__module__ != "abc"]
-    code = [
-        (base.__qualname__, name, _plain(member, {}))
-        for base in classes
-        for name, member in vars(base).items()
-        if name == "__init__" or not name.startswith(("__", "_abc_"))
-    ]
-    return [cls.__qualname__, code, _content(arguments)]
+    """Returns the name and code of a user's class, and the content of its arguments."""
+    return [cls.__qualname__, fingerprints.digest(cls), _content(arguments)]
 
 
 def _plain(value: Any, seen: dict[int, Any], depth: int = 0) -> Any:
@@ -71,8 +64,6 @@ def _plain(value: Any, seen: dict[int, Any], depth: int = 0) -> Any:
         return sorted((_plain(item, {}, depth + 1) for item in value), key=ascii)
     if isinstance(value, np.ndarray | np.generic):
         return inner(value.tolist())
-    if isinstance(value, property):
-        return inner(value.fget)
     if inspect.isroutine(value):
         with contextlib.suppress(OSError, TypeError):
             return inspect.getsource(value)
@@ -94,6 +85,6 @@ def _content(value: Any) -> Any:
         # A bare word is not taken for a path, or the current folder would change the result.
         if re.search(r"\w[./\\]\w", value) and os.path.isfile(value):
             with files.open_file(value) as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+                return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         return value
     return value._fingerprint() if hasattr(value, "_fingerprint") else value

@@ -14,7 +14,7 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _Field = descriptor_pb2.FieldDescriptorProto
 
 # Each field is (name, number, type, default).
-_MESSAGES = {
+_MESSAGES: dict[str, list[tuple[str, int, str, str | None]]] = {
     "Piece": [
         ("piece", 1, "BYTES", None),
         ("score", 2, "FLOAT", None),

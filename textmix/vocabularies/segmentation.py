@@ -42,7 +42,7 @@ def best_path(
                 totals[place, 0] -= here
             here = np.float32(0)
         next_start = min(start + character_length(word[start]), size)
-        node, end = np.int64(ROOT), start
+        node, end = ROOT, start
         while end < size and (node >= 0 or end < next_start):
             node = child(trie, node, word[end]) if node >= 0 else -1
             end += 1
@@ -74,7 +74,7 @@ def merge_pairs(
     """Finds a BPE model's pieces: joins the best pair of neighbours, leftmost first, till done."""
     size = len(word)
     ends = np.zeros(size + 1, np.int64)  # Of the piece that starts here and may still be joined.
-    start = np.int64(0)
+    start = 0
     while start < size:
         fixed = longest_prefix(user_trie, word, start, size)
         end = min(start + (fixed if fixed else character_length(word[start])), size)

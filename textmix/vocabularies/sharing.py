@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Hashable
 from typing import Any, Self
 
-_loaded: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_loaded: weakref.WeakValueDictionary[tuple, Any] = weakref.WeakValueDictionary()
 _loading = threading.Lock()
 
 

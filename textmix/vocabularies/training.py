@@ -51,7 +51,7 @@ def train_sentencepiece(
     if not sentences:
         raise TextmixError("There is no text to train a vocabulary on. Check the task and split.")
     model = io.BytesIO()
-    options = {
+    options: dict[str, Any] = {
         "vocab_size": vocab_size,
         "model_type": model_type,
         "character_coverage": character_coverage,
