@@ -35,9 +35,16 @@ def _pool(size: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(size, thread_name_prefix="textmix")
 
 
-def in_parallel(
-    jobs: Iterable[tuple[Callable[[], T], Any]], depth: int
-) -> Iterator[tuple[T, Any]]:
+def _submit(pool: ThreadPoolExecutor, job: Callable[[], T]) -> Future[T]:
+    try:
+        return pool.submit(job)
+    except RuntimeError:  # The main thread has ended, and another one still reads.
+        done: Future[T] = Future()
+        done.set_result(job())
+        return done
+
+
+def in_parallel(jobs: Iterable[tuple[Callable[[], T], Any]], depth: int) -> Iterator[tuple[T, Any]]:
     """Runs (job, tag) pairs ahead of the reader, and yields (result, tag) in order.
 
     A job must not wait for another job. An error in `jobs` is raised in its turn.
@@ -53,7 +60,7 @@ def in_parallel(
             while failure is None and len(flying) <= min(depth, 2 * delivered):
                 try:
                     job, tag = next(waiting)
-                    flying.append((pool.submit(job), tag))
+                    flying.append((_submit(pool, job), tag))
                 except Exception as error:
                     failure = error
             if not flying:

@@ -1,0 +1,163 @@
+"""Columns: Arrow arrays with one row an example. A sequence is flat values plus row offsets.
+
+Strings are `large_binary`, each dimension of a tensor is a `large_list`, and a dict is a struct
+whose fields are sorted by name.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from textmix.core.compiled import compiled
+
+
+def to_numpy(array: pa.Array) -> np.ndarray:
+    """Returns a flat column's values. Strings come as an object array of bytes."""
+    return array.to_numpy(zero_copy_only=False)
+
+
+def from_numpy(values: np.ndarray) -> pa.Array:
+    return pa.array(values, pa.large_binary() if values.dtype.kind == "O" else None)
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def offsets(column: pa.Array) -> np.ndarray:
+    """Returns where each row of a list or string column starts in its values, and the end."""
+    if len(column) == 0:
+        return np.zeros(1, np.int64)
+    return np.frombuffer(column.buffers()[1], np.int64, len(column) + 1, 8 * column.offset)
+
+
+def lengths(column: pa.Array) -> np.ndarray:
+    return np.diff(offsets(column))
+
+
+def values(column: pa.Array) -> pa.Array:
+    """Returns the rows of a list column, end to end."""
+    edges = offsets(column)
+    return column.values.slice(edges[0], edges[-1] - edges[0])
+
+
+def rows(flat: pa.Array | np.ndarray, row_lengths: np.ndarray) -> pa.Array:
+    """Returns the list column that cuts flat values into rows of these lengths."""
+    flat = from_numpy(flat) if isinstance(flat, np.ndarray) else flat
+    return pa.LargeListArray.from_arrays(offsets_of(row_lengths), flat)
+
+
+def from_dense(tensor: np.ndarray) -> pa.Array:
+    """Returns the column of an array whose first dimension counts the examples."""
+    column = from_numpy(tensor.reshape(-1))
+    for axis in range(tensor.ndim - 1, 0, -1):
+        column = rows(column, np.full(np.prod(tensor.shape[:axis]), tensor.shape[axis]))
+    return column
+
+
+def to_dense(column: pa.Array, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns the array of a column whose rows all have this shape."""
+    size = len(column)
+    for _ in shape:
+        column = values(column)
+    return to_numpy(column).reshape(size, *shape)
+
+
+def fields(struct: pa.Array) -> dict[str, pa.Array]:
+    return {field.name: struct.field(index) for index, field in enumerate(struct.type)}
+
+
+def struct(columns: Mapping[str, pa.Array], size: int) -> pa.Array:
+    if not columns:
+        return pa.Array.from_buffers(pa.struct([]), size, [None])
+    names = sorted(columns)
+    return pa.StructArray.from_arrays([columns[name] for name in names], names)
+
+
+def positions(row_lengths: np.ndarray) -> np.ndarray:
+    """Returns each value's index within its row."""
+    edges = offsets_of(row_lengths)
+    return np.arange(edges[-1]) - np.repeat(edges[:-1], row_lengths)
+
+
+@compiled
+def _copy(
+    source: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray, targets: np.ndarray
+) -> None:
+    for piece in range(len(sizes)):
+        start, target = np.uint64(starts[piece]), np.uint64(targets[piece])
+        for step in range(np.uint64(sizes[piece])):  # Unsigned indices let the loop vectorize.
+            out[target + step] = source[start + step]
+
+
+def copy(
+    source: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray, targets: np.ndarray
+) -> None:
+    """Copies runs of values: `out[target:target + size] = source[start:start + size]`."""
+    if source.dtype.kind == "O" or source.ndim > 1:
+        steps = positions(sizes)
+        out[np.repeat(targets, sizes) + steps] = source[np.repeat(starts, sizes) + steps]
+        return
+
+    def uniform(array: np.ndarray, dtype: str = "i8") -> np.ndarray:
+        """One type for each width, so that few variants are compiled."""
+        array = np.ascontiguousarray(array).view(dtype)
+        array.flags.writeable = False
+        return array
+
+    bits = f"u{source.itemsize}"
+    _copy(uniform(source, bits), uniform(starts), uniform(sizes), out.view(bits), uniform(targets))
+
+
+def runs(flat: pa.Array, starts: np.ndarray, sizes: np.ndarray) -> pa.Array:
+    """Returns the list column whose rows are these runs of the flat values."""
+    if not pa.types.is_primitive(flat.type):
+        return rows(flat.take(np.repeat(starts, sizes) + positions(sizes)), sizes)
+    source, edges = to_numpy(flat), offsets_of(sizes)
+    out = np.empty(edges[-1], source.dtype)
+    copy(source, starts, sizes, out, edges[:-1])
+    return pa.LargeListArray.from_arrays(edges, from_numpy(out))
+
+
+def cut(column: pa.Array, sizes: np.ndarray, skip: np.ndarray | int = 0) -> pa.Array:
+    """Returns `row[skip:skip + size]` of each row. The ranges must lie within the rows."""
+    old = lengths(column)
+    if np.array_equal(sizes, old):
+        return column
+    return runs(values(column), offsets_of(old)[:-1] + skip, sizes)
+
+
+def join(*parts: pa.Array) -> pa.Array:
+    """Returns each row of the first list column followed by that of the next, and so on."""
+    sizes = [lengths(part) for part in parts]
+    edges = offsets_of(np.sum(sizes, axis=0))
+    flats = [to_numpy(values(part)) for part in parts]
+    out, targets = np.empty(edges[-1], flats[0].dtype), edges[:-1]
+    for flat, size in zip(flats, sizes, strict=True):
+        copy(flat.astype(out.dtype, copy=False), offsets_of(size)[:-1], size, out, targets)
+        targets = targets + size
+    return pa.LargeListArray.from_arrays(edges, from_numpy(out))
+
+
+def weights(column: pa.Array) -> np.ndarray:
+    """Returns about how many bytes each row takes. The values alone decide, not their layout."""
+    if pa.types.is_struct(column.type):
+        return sum(map(weights, fields(column).values()), np.zeros(len(column), np.int64))
+    if pa.types.is_large_binary(column.type):
+        return lengths(column) + 8
+    if not pa.types.is_large_list(column.type):
+        return np.full(len(column), 4, np.int64)
+    if pa.types.is_primitive(column.type.value_type):
+        return 4 * lengths(column) + 8
+    return np.diff(offsets_of(weights(values(column)))[offsets_of(lengths(column))]) + 8
+
+
+def sizes(column: pa.Array) -> np.ndarray:
+    """Returns how many values each row holds, over all its dimensions."""
+    edges = np.arange(len(column) + 1)
+    while pa.types.is_large_list(column.type):
+        edges, column = offsets(column)[edges], column.values
+    return np.diff(edges)

@@ -1,0 +1,191 @@
+"""Plans: what a pipeline will do, known before any data is read."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from textmix.core import threads, wire
+from textmix.core.blocks import PLACE, Block
+from textmix.core.errors import TextmixError, choices
+from textmix.core.streams import Opener, State, Stream
+
+
+@dataclasses.dataclass(frozen=True)
+class Role:
+    """What padding and packing must know of a feature, beyond its type.
+
+    Attributes:
+      pad_id: The value that fills a row.
+      strips: Whether `pad_id`s at the end of an example are padding already.
+      aligned_with: The feature with which this one has a value for each token.
+    """
+
+    pad_id: int = 0
+    strips: bool = True
+    aligned_with: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """The element spec of the examples, and the roles of those features that have one."""
+
+    spec: wire.Spec
+    roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)
+
+    def with_spec(self, spec: wire.Spec) -> "Schema":
+        return Schema(spec, self.roles)
+
+    def features(self, user: str) -> dict[str, Any]:
+        """Returns the spec as a dict, for a step that needs one."""
+        if not isinstance(self.spec, Mapping):
+            raise TextmixError(
+                f"{user} needs examples that are dicts of features, but they are {self.spec}. "
+                "Add a step before it that returns a dict, such as {'targets': line}."
+            )
+        return dict(self.spec)
+
+    def feature(self, key: str, user: str) -> Any:
+        if key not in (features := self.features(user)):
+            hint = choices(key, features, "features")
+            raise TextmixError(f"{user} names {key!r}, which the examples lack. {hint}")
+        return features[key]
+
+    def followers(self, key: str) -> list[str]:
+        """Returns the features that are aligned with one."""
+        return [k for k, role in self.roles.items() if role.aligned_with == key and k in self.spec]
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A pure function from a block to a block. Steps run on many threads at once.
+
+    Attributes:
+      name: What messages call it.
+      schema: That of its result.
+      run: The function. It treats each example on its own, and never sees an empty block.
+      per_example: Whether it loops over the examples, which is slow.
+      hazard: Why it may give another result when run again, if it may.
+      graph: The same work in TensorFlow alone, for remote workers, if there is such a form.
+    """
+
+    name: str
+    schema: Schema
+    run: Callable[[Block], Block]
+    per_example: bool = False
+    hazard: str | None = None
+    graph: Callable[[tf.data.Dataset], tf.data.Dataset] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """A change to a whole stream, such as packing. `wrap` also gets the stream's share."""
+
+    name: str
+    schema: Schema
+    wrap: Callable[[Opener, float], Opener]
+
+
+Transform = Step | Stage
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A stream of blocks and the steps that follow it. Neighbouring steps run as one job.
+
+    Attributes:
+      start: Opens the stream before `steps`.
+      schema: That of the examples after `steps`.
+      steps: What is still to be done to each block.
+      label: Starts each error message, such as "Task 'a', split 'train': ".
+      locate: Says where in the source an example's place is.
+      share: The part of the whole pipeline's work that this stream does.
+      hazards: Why the stream cannot be resumed exactly, if it cannot.
+      tasks: The names that the task indices in blocks stand for.
+      batch_size: Set if every block is a whole number of batches.
+      per_example: Whether `start` reads a `tf.data.Dataset`, one example at a time.
+    """
+
+    start: Opener
+    schema: Schema
+    steps: tuple[Step, ...] = ()
+    label: str = ""
+    locate: Callable[[int], str] | None = None
+    share: float = 1.0
+    hazards: tuple[str, ...] = ()
+    tasks: tuple[str, ...] = ()
+    batch_size: int | None = None
+    per_example: bool = False
+
+    def then(self, *transforms: Transform) -> "Plan":
+        plan = self
+        for change in transforms:
+            if isinstance(change, Stage):
+                start = change.wrap(plan.open, plan.share)
+                plan = dataclasses.replace(plan, start=start, steps=(), schema=change.schema)
+                continue
+            found = [f"{plan.label}step {change.name!r} {change.hazard}"] if change.hazard else []
+            plan = dataclasses.replace(
+                plan,
+                steps=(*plan.steps, change),
+                schema=change.schema,
+                hazards=(*plan.hazards, *found),
+            )
+        return plan
+
+    def open(self, state: State = None) -> Stream:
+        if not self.steps:
+            return self.start(state)
+        jobs = ((functools.partial(self._run, block), after) for block, after in self.start(state))
+        return threads.in_parallel(jobs, threads.lookahead(self.share))
+
+    def _run(self, block: Block) -> Block:
+        for step in self.steps:
+            if not len(block):
+                return block.with_data(wire.empty(self.schema.spec))
+            try:
+                block = step.run(block)
+            except Exception as error:
+                raise self._blame(step, block, error) from error
+        return block
+
+    def _blame(self, step: Step, block: Block, error: Exception) -> TextmixError:
+        """Finds the first example on which a step fails, by halving the block."""
+        while len(block) > 1:
+            for half in block.split(len(block) // 2):
+                try:
+                    step.run(half)
+                except Exception as narrower:
+                    block, error = half, narrower
+                    break
+            else:
+                break
+        where = self.locate(block.meta[0, PLACE]) if self.locate and len(block) == 1 else ""
+        place = f"{where}: " if where else ""
+        return TextmixError(f"{self.label}{place}step {step.name!r} failed: {describe(error)}")
+
+
+def describe(error: BaseException) -> str:
+    """Returns an error's message, without TensorFlow's account of the graph."""
+    if isinstance(error, TextmixError):
+        return str(error)
+    if not isinstance(error, tf.errors.OpError):
+        return f"{type(error).__name__}: {error}"
+    message = error.message.split("\n\t [[")[0]
+    if "assertion failed: [" in message:
+        return message.split("assertion failed: [", 1)[1].removesuffix("]")
+    if message.startswith("Graph execution error"):
+        return message.rsplit("\n\n", 1)[-1]
+    return message.rsplit("}} ", 1)[-1].split(" [Op:")[0]
+
+
+def select(schema: Schema, keys: Sequence[str]) -> Step:
+    """Returns the step that keeps only these features."""
+    return Step(
+        "select",
+        schema.with_spec({key: schema.spec[key] for key in keys}),
+        lambda block: block.with_features({key: block[key] for key in keys}),
+        graph=lambda dataset: dataset.map(lambda example: {key: example[key] for key in keys}),
+    )

@@ -1,0 +1,133 @@
+"""Streams of blocks that can be resumed, and the cursor that reads them by the example."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from textmix.core import blocks, columns
+from textmix.core.blocks import Block
+
+State = Any  # Plain JSON data, never changed once made. None is the start.
+Stream = Iterator[tuple[Block, State]]  # Each block comes with the state after it.
+Opener = Callable[[State], Stream]
+
+# Goes up when a saved state would mean other data than it did.
+STATE_VERSION = 1
+
+# These two set the speed and the memory of a pipeline. They never change a result.
+BLOCK_ROWS = 8192
+BLOCK_BYTES = 1 << 20
+
+
+@dataclasses.dataclass
+class _Held:
+    block: Block  # What is left of a block.
+    before: State  # The state from which the stream gives that block.
+    taken: int = 0
+
+
+class Cursor:
+    """Takes any number of examples from a stream, and knows the state after the last one."""
+
+    def __init__(self, opener: Opener, state: State = None):
+        self.state: State = state
+        self._opener = opener
+        self._before, self._skip = state or (None, 0)
+        self._stream: Stream | None = None
+        self._held: collections.deque[_Held] = collections.deque()
+        self._rows = 0
+
+    def _pull(self) -> bool:
+        if self._stream is None:
+            self._stream = self._opener(self._before)
+        if (item := next(self._stream, None)) is None:
+            return False
+        held = _Held(item[0], self._before, min(self._skip, len(item[0])))
+        if self._skip:
+            spent = self._skip > len(held.block)
+            self._skip -= held.taken
+            held.block = held.block.split(held.taken)[1]
+            if spent:
+                held.block = dataclasses.replace(held.block, tally=blocks.NO_TALLY)
+        self._before = item[1]
+        self._held.append(held)
+        self._rows += len(held.block)
+        return True
+
+    def ready(self, at_least: int = 1) -> int:
+        """Returns how many examples are at hand, after reading to have `at_least` if possible."""
+        while self._rows < at_least and self._pull():
+            pass
+        return self._rows
+
+    def ahead(self) -> Iterator[Block]:
+        """Yields the blocks that follow, without consuming them."""
+        index = 0
+        while index < len(self._held) or self._pull():
+            yield self._held[index].block
+            index += 1
+
+    def peek(self, count: int) -> Block:
+        """Returns what `take` would, without consuming it."""
+        parts = []
+        for block in self.ahead():
+            parts.append(block.split(count)[0] if len(block) >= count else block)
+            if (count := count - len(block)) <= 0:
+                break
+        return blocks.concatenate(parts)
+
+    def fitting(self, count: int, max_bytes: int) -> int:
+        """Returns how many of the next `count` examples it takes to reach a size."""
+        found = 0
+        for block in self.ahead():
+            weights = np.cumsum(columns.weights(block.data.slice(0, count - found)))
+            within = int(np.searchsorted(weights, max_bytes))
+            found += min(within + 1, len(weights))
+            if found == count or within < len(weights):
+                break
+            max_bytes -= int(weights[-1]) if len(weights) else 0
+        return found
+
+    def parts(self, count: int) -> list[Block]:
+        """Consumes up to `count` examples, and returns them in pieces."""
+        count = min(count, self.ready(count))
+        self._rows -= count
+        parts = []
+        while count:
+            held = self._held[0]
+            if count > len(held.block):
+                part = self._held.popleft().block
+            else:  # The rest stays, even if empty: its tally belongs to the next example.
+                part, held.block = held.block.split(count)
+                held.taken += count
+                self.state = [held.before, held.taken]
+            parts.append(part)
+            count -= len(part)
+        return parts
+
+    def take(self, count: int) -> Block:
+        """Consumes up to `count` examples. At least one must be ready."""
+        return blocks.concatenate(self.parts(count))
+
+    def ending(self) -> Stream:
+        """Yields an empty block with what was tallied after the stream's last example."""
+        if left := [held.block for held in self._held if len(held.block.tally)]:
+            self._held.clear()
+            self.state = [self._before, 0]
+            yield blocks.concatenate(left), self.state
+
+
+def resized(opener: Opener, share: float, max_rows: int = 1 << 30) -> Opener:
+    """Cuts and joins blocks to the size that suits a stream with this share of the work."""
+
+    def stream(state: State) -> Stream:
+        scale = min(1.0, max(4 * share, 1 / 128))
+        cursor, size = Cursor(opener, state), max(1, min(int(BLOCK_ROWS * scale), max_rows))
+        while count := cursor.fitting(size, max(1, int(BLOCK_BYTES * scale))):
+            yield cursor.take(count), cursor.state
+        yield from cursor.ending()
+
+    return stream
