@@ -1,0 +1,167 @@
+"""The base classes of sources."""
+
+import abc
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from textmix.core import bridge, seeds
+from textmix.core.errors import TextmixError, choices
+from textmix.core.functions import parameters
+from textmix.core.shards import WHOLE, ShardInfo
+from textmix.sources import dealing, foreign, passes
+from textmix.sources.chunks import Listing
+from textmix.sources.passes import Pass, Reading
+
+
+class DataSource(abc.ABC):
+    """Where a task's raw examples come from.
+
+    A subclass gives `get_dataset`, which must honour `shard_info`. It is called for each epoch.
+
+    Args:
+      splits: The names of the splits.
+      num_input_examples: The number of examples in each split, if known.
+      caching_permitted: Whether tasks over this source may be cached.
+      performs_internal_shuffling: Whether `get_dataset` shuffles the examples itself.
+    """
+
+    def __init__(
+        self,
+        splits: Iterable[str],
+        num_input_examples: Mapping[str, int] | None = None,
+        caching_permitted: bool = True,
+        performs_internal_shuffling: bool = False,
+    ):
+        if isinstance(splits, str):
+            raise TextmixError(f"splits must be a list of names, such as [{splits!r}].")
+        self._splits = tuple(splits)
+        self._num_input_examples = dict(num_input_examples or {})
+        self._caching_permitted = caching_permitted
+        self._performs_internal_shuffling = performs_internal_shuffling
+
+    @property
+    def splits(self) -> Sequence[str]:
+        return self._splits
+
+    @property
+    def caching_permitted(self) -> bool:
+        return self._caching_permitted
+
+    @property
+    def performs_internal_shuffling(self) -> bool:
+        return self._performs_internal_shuffling
+
+    @property
+    def supports_arbitrary_sharding(self) -> bool:
+        """Whether any number of shards works."""
+        return True
+
+    def list_shards(self, split: str) -> Sequence[str]:
+        """Returns the names of the split's files or other parts."""
+        return [split]
+
+    @abc.abstractmethod
+    def get_dataset(
+        self,
+        split: str = "train",
+        shuffle: bool = True,
+        seed: int | None = None,
+        shard_info: ShardInfo | None = None,
+        *,
+        sequence_length: Mapping[str, int] | None = None,
+        use_cached: bool = False,
+        num_epochs: int | None = 1,
+    ) -> tf.data.Dataset:
+        """Returns one pass over the raw examples of a split."""
+
+    def num_input_examples(self, split: str) -> int | None:
+        """Returns the number of raw examples, or None if only a task's scan can tell."""
+        self._check_split(split)
+        return self._num_input_examples.get(split)
+
+    def _check_split(self, split: str) -> None:
+        if split not in self.splits:
+            hint = choices(split, self.splits, "splits")
+            raise TextmixError(f"There is no split {str(split)!r}. {hint}")
+
+    def _pass(self, reading: Reading) -> Pass:
+        """Returns how the engine reads one epoch."""
+        offered = {"sequence_length": reading.sequence_length, "use_cached": False, "num_epochs": 1}
+        options = {k: v for k, v in offered.items() if k in parameters(self.get_dataset)}
+
+        def make(shuffle: bool, seed: int) -> tf.data.Dataset:
+            shard = None if reading.shard == WHOLE else reading.shard
+            return self.get_dataset(
+                split=reading.split, shuffle=shuffle, seed=seed, shard_info=shard, **options
+            )
+
+        return foreign.source_pass(make, reading, shards_itself=True)
+
+    def _listing(self, split: str) -> Listing | None:
+        """Returns the split's chunks, or None if its data comes as a `tf.data.Dataset`."""
+        return None
+
+    def _identity(self, split: str) -> Any:
+        """Returns the code and values that make a split that has no listing."""
+        return self
+
+
+class EngineSource(DataSource):
+    """A source of ours, whose `get_dataset` is the engine reading `_own_pass`."""
+
+    @abc.abstractmethod
+    def _own_pass(self, reading: Reading) -> Pass:
+        """Returns how the engine reads one epoch."""
+
+    def _is_overridden(self) -> bool:
+        return type(self).get_dataset is not EngineSource.get_dataset
+
+    def _pass(self, reading: Reading) -> Pass:
+        self._check_split(reading.split)
+        return super()._pass(reading) if self._is_overridden() else self._own_pass(reading)
+
+    def get_dataset(
+        self,
+        split: str = "train",
+        shuffle: bool = True,
+        seed: int | None = None,
+        shard_info: ShardInfo | None = None,
+        *,
+        sequence_length: Mapping[str, int] | None = None,
+        use_cached: bool = False,
+        num_epochs: int | None = 1,
+    ) -> tf.data.Dataset:
+        split = str(split or "train")
+        self._check_split(split)
+        reading = Reading(split, shuffle, seeds.or_random(seed), shard_info or WHOLE)
+        once = passes.shuffled(self._own_pass(reading), reading)
+        return bridge.as_dataset(passes.repeated(once, reading, epochs=1))
+
+
+class ChunkedSource(EngineSource):
+    """A source that lists its splits as chunks. The engine counts, shards and shuffles them."""
+
+    @abc.abstractmethod
+    def _list(self, split: str) -> Listing:
+        """Looks at the split as it is now, reading little. Each `get_dataset` calls it anew."""
+
+    def _listing(self, split: str) -> Listing | None:
+        self._check_split(split)
+        return None if self._is_overridden() else self._list(split)
+
+    def _own_pass(self, reading: Reading) -> Pass:
+        listing = reading.once((self, "listing"), lambda: self._list(reading.split))
+        return dealing.source_pass(listing, reading)
+
+    def list_shards(self, split: str) -> Sequence[str]:
+        self._check_split(split)
+        return [file.path for file in self._list(split).files] or [split]
+
+    def num_input_examples(self, split: str) -> int | None:
+        """Returns the declared number of raw examples, or else counts them."""
+        declared = super().num_input_examples(split)
+        if declared is None and (listing := self._listing(split)):
+            return dealing.count(listing)
+        return declared

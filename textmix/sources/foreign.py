@@ -1,0 +1,165 @@
+"""Passes over data that only tf.data can produce: users' sources, and their own stages."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from textmix.core import bridge, hazards, seeds
+from textmix.core.blocks import Block
+from textmix.core.errors import TextmixError
+from textmix.core.iterators import PIECE_ROWS, Pieces
+from textmix.core.plans import Plan, Schema
+from textmix.core.shards import WHOLE, ShardInfo
+from textmix.core.streams import State, Stream
+from textmix.sources.passes import Pass, Reading
+
+_TINY_PIECES = 4  # A source that ends within these is held in memory after its first epoch.
+
+
+def pieces(dataset: tf.data.Dataset) -> Iterator[pa.Array]:
+    """Yields a dataset's examples as columns."""
+    return (column for column, _ in Pieces(dataset, share=0.0).read())
+
+
+class _Pipeline:
+    """A user's dataset for one epoch. One that holds no randomness can serve the next too."""
+
+    def __init__(self, build: Callable[["_Pipeline"], tf.data.Dataset], epoch: int, label: str):
+        self.epoch = epoch
+        self.dataset = build(self)
+        if not isinstance(self.dataset, tf.data.Dataset):
+            found = type(self.dataset).__name__
+            raise TextmixError(f"{label}it returned {found}. It must return a tf.data.Dataset.")
+        self.findings = hazards.examine(self.dataset)
+
+
+def _pass(
+    build: Callable[[_Pipeline], tf.data.Dataset], reading: Reading, what: str, stage: int
+) -> tuple[Pass, hazards.Findings]:
+    label = f"{reading.label}{what}: "
+
+    def make(epoch: int) -> tuple[_Pipeline, Pieces, bool]:
+        with seeds.map_seed_manager(reading.order_seed("stage", stage, epoch)):
+            pipeline = _Pipeline(build, epoch, label)
+            reusable = not pipeline.findings.seeds and not seeds.seeds_taken()
+        return pipeline, Pieces(pipeline.dataset, reading.share, label), reusable
+
+    spare = [make(0)]
+    findings, schema = spare[0][0].findings, Schema(spare[0][1].spec)
+    # After tf.random.set_seed, a shuffle with no seed gets one, but another each time.
+    if any(findings.seeds) and findings.seeds != make(0)[0].findings.seeds:
+        findings.disorder = hazards.UNSEEDED
+    reasons = tuple(f"{reading.label}{what} {reason}" for reason in findings.hazards)
+
+    def stream(epoch: int, state: State) -> Stream:
+        try:
+            pipeline, source, reusable = spare.pop()
+        except IndexError:
+            pipeline, source, reusable = make(epoch)
+        if pipeline.epoch != epoch and not reusable:
+            pipeline, source, reusable = make(epoch)
+        pipeline.epoch, seed = epoch, reading.order_seed("keys", stage, epoch)
+        for data, after in source.read(state, snapshots=not reasons):
+            yield Block.of(data, reading.index, seed, (after[0] - 1) * PIECE_ROWS), after
+        if reusable:
+            spare.append((pipeline, source, reusable))
+
+    def epoch_plan(epoch: int) -> Plan:
+        start = functools.partial(stream, epoch)
+        return reading.plan(start, schema, hazards=reasons, per_example=True)
+
+    return epoch_plan, findings
+
+
+def _own_rows(block: Block, state: State, shard: ShardInfo) -> Block:
+    first = (state[0] - 1) * PIECE_ROWS
+    kept = np.arange((shard.index - first) % shard.num_shards, len(block), shard.num_shards)
+    return Block(block.data.take(kept), block.meta[kept])
+
+
+def source_pass(
+    make: Callable[[bool, int], tf.data.Dataset], reading: Reading, shards_itself: bool = False
+) -> Pass:
+    """Reads `make(shuffle, seed)`. Unless it shards itself, a shard keeps every n-th example."""
+    sharded = reading.shard != WHOLE
+    # All shards must see one order, even if each host has a seed of its own.
+    common = dataclasses.replace(reading, seed=0, shard=WHOLE) if sharded else reading
+
+    def source(shuffle: bool) -> tuple[Pass, hazards.Findings]:
+        def build(pipeline: _Pipeline) -> tf.data.Dataset:
+            if shuffle:
+                seeds.next_seed()  # The function may use its seed in Python, unseen.
+            return make(shuffle, common.order_seed("source", pipeline.epoch) % 2**31)
+
+        return _pass(build, common, "the source", -1)
+
+    whole, findings = source(reading.shuffle)
+    if findings.disorder and sharded and not shards_itself:
+        whole, findings = source(False)
+        if findings.disorder:
+            raise TextmixError(
+                f"{reading.label}shards would overlap, because the source {findings.disorder}"
+            )
+
+    @functools.cache
+    def tiny() -> list[tuple[Block, State]] | None:
+        """Starting a dataset takes milliseconds, which would stall epochs of a few examples."""
+        if findings.generator or (sharded and shards_itself):
+            return None
+        plain, found = source(False)
+        if found.hazards or found.seeds:
+            return None
+        held = list(itertools.islice(plain(0).open(), _TINY_PIECES + 1))
+        small = sum(block.data.nbytes for block, _ in held) < 1 << 20
+        return held if small and len(held) <= _TINY_PIECES else None
+
+    def epoch_plan(epoch: int) -> Plan:
+        plan = whole(epoch)
+
+        def stream(state: State) -> Stream:
+            held = tiny() if epoch else None
+            seed = reading.order_seed("keys", epoch)
+            for block, after in (
+                plan.open(state) if held is None else held[state[0] if state else 0 :]
+            ):
+                block = Block.of(block.data, reading.index, seed, (after[0] - 1) * PIECE_ROWS)
+                cut = sharded and not shards_itself
+                yield _own_rows(block, after, reading.shard) if cut else block, after
+
+        return dataclasses.replace(plan, start=stream)
+
+    return epoch_plan
+
+
+def stage_pass(
+    upstream: Pass,
+    apply: Callable[[tf.data.Dataset], tf.data.Dataset],
+    reading: Reading,
+    name: str,
+    stage: int,
+) -> Pass:
+    """Hands each epoch to a `Dataset -> Dataset` function, and forms blocks again after it."""
+    before = upstream(0)
+
+    def build(pipeline: _Pipeline) -> tf.data.Dataset:
+        def stream(state: State) -> Stream:
+            epoch, within = state or (pipeline.epoch, None)
+            return ((block, [epoch, after]) for block, after in upstream(epoch).open(within))
+
+        tasks = (reading.task,) * (reading.index + 1)
+        feed = dataclasses.replace(before, start=stream, steps=(), tasks=tasks, per_example=False)
+        return apply(bridge.as_dataset(feed))
+
+    after_stage, _ = _pass(build, reading, f"step {name!r}", stage)
+
+    def epoch_plan(epoch: int) -> Plan:
+        plan = after_stage(epoch)
+        schema = before.schema.with_spec(plan.schema.spec)
+        return dataclasses.replace(plan, schema=schema, hazards=before.hazards + plan.hazards)
+
+    return epoch_plan

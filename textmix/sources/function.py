@@ -1,0 +1,98 @@
+"""Sources whose examples come from a user's tf.data code."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from textmix.core import files, fingerprints, hazards
+from textmix.core.errors import TextmixError
+from textmix.core.functions import function_name, parameters
+from textmix.sources import foreign
+from textmix.sources.base import ChunkedSource, EngineSource
+from textmix.sources.chunks import Chunk, Listing, Piece
+from textmix.sources.passes import Pass, Reading
+
+
+class FunctionDataSource(EngineSource):
+    """Examples from `dataset_fn(split, shuffle_files)`, which may also take `seed`.
+
+    Each shard reads the whole dataset and keeps every n-th example.
+    """
+
+    def __init__(
+        self,
+        dataset_fn: Callable[..., tf.data.Dataset],
+        splits: Iterable[str],
+        num_input_examples: Mapping[str, int] | None = None,
+        caching_permitted: bool = True,
+    ):
+        super().__init__(splits, num_input_examples, caching_permitted)
+        names = parameters(dataset_fn)
+        if not {"split", "shuffle_files"} <= set(names):
+            raise TextmixError(
+                f"dataset_fn must take (split, shuffle_files) and may take seed, but "
+                f"{function_name(dataset_fn)} takes ({', '.join(names)})."
+            )
+        self._dataset_fn = dataset_fn
+
+    def _own_pass(self, reading: Reading) -> Pass:
+        def make(shuffle: bool, seed: int) -> tf.data.Dataset:
+            options = {"seed": seed} if "seed" in parameters(self._dataset_fn) else {}
+            return self._dataset_fn(split=reading.split, shuffle_files=shuffle, **options)
+
+        return foreign.source_pass(make, reading)
+
+    def _identity(self, split: str) -> Any:
+        return self if self._is_overridden() else self._dataset_fn
+
+
+class FileDataSource(ChunkedSource):
+    """Examples from `read_file_fn(path)`, called for each file with a string tensor.
+
+    `file_shuffle_buffer_size`, `cycle_length` and `block_length` are accepted and change nothing.
+    """
+
+    def __init__(
+        self,
+        read_file_fn: Callable[[tf.Tensor], tf.data.Dataset],
+        split_to_filepattern: Mapping[str, files.Patterns],
+        num_input_examples: Mapping[str, int] | None = None,
+        caching_permitted: bool = True,
+        file_shuffle_buffer_size: int | None = None,
+        cycle_length: int = 16,
+        block_length: int = 16,
+        performs_internal_shuffling: bool = False,
+    ):
+        super().__init__(
+            split_to_filepattern, num_input_examples, caching_permitted, performs_internal_shuffling
+        )
+        self._reader = read_file_fn
+        self._split_to_filepattern = {
+            split: files.as_patterns(patterns) for split, patterns in split_to_filepattern.items()
+        }
+
+    def _read(self, path: str) -> Iterator[Piece]:
+        try:
+            yield from map(Piece, foreign.pieces(self._reader(tf.constant(path))))
+        except TextmixError as error:
+            raise TextmixError(f"{path}: {error}") from error
+
+    def _list(self, split: str) -> Listing:
+        found = files.require(self._split_to_filepattern[split])
+        chunks = [
+            Chunk(
+                functools.partial(self._read, file.path),
+                file.size,
+                lambda record, path=file.path: f"{path}, record {record + 1}",  # type: ignore[misc]
+                group=file.path,
+            )
+            for file in found
+        ]
+        sample = self._reader(tf.constant(found[0].path))
+        disorder = hazards.examine(sample).disorder
+        identity = fingerprints.digest(self._reader)
+        return Listing(
+            sample.element_spec, chunks, found, identity, hazards=[disorder] if disorder else []
+        )

@@ -1,0 +1,139 @@
+"""A source over Hugging Face datasets."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from textmix.core import files
+from textmix.core.errors import TextmixError, choices, import_extra
+from textmix.sources import spans, tables
+from textmix.sources.base import ChunkedSource
+from textmix.sources.chunks import PIECE_BYTES, Listing
+from textmix.sources.patterns import MAX_SKIPPED_SHARE, BadRecords, OnError
+
+_MAX_CHUNKS = 100_000
+
+
+class HuggingFaceDataSource(ChunkedSource):
+    """Reads the rows of Hugging Face datasets, as `ParquetDataSource` would. Needs the extra.
+
+    Args:
+      dataset: What `datasets.load_dataset` takes as its path, or a folder that `save_to_disk`
+        wrote. Or a dict from each split to one of these or to a `datasets.Dataset`, such as a
+        `DatasetDict`. Nothing is loaded until it is needed.
+      name: The dataset's configuration.
+      splits: The splits to offer, or a dict from each to a split of the dataset, which may be a
+        slice such as "train[:90%]". By default, all.
+      fields: The columns to read, as names or dotted paths. By default, all.
+      load_kwargs: More arguments for `datasets.load_dataset`, such as `revision`.
+      caching_permitted: Whether tasks over this source may be cached.
+      on_error: "skip" counts and skips the rows that hold a null.
+      max_skipped_share: The share of skipped rows past which reading stops.
+    """
+
+    def __init__(
+        self,
+        dataset: files.PathLike | Mapping[str, Any],
+        name: str | None = None,
+        *,
+        splits: Iterable[str] | Mapping[str, str] | None = None,
+        fields: Iterable[str] | None = None,
+        load_kwargs: Mapping[str, Any] | None = None,
+        caching_permitted: bool = True,
+        on_error: OnError = "raise",
+        max_skipped_share: float = MAX_SKIPPED_SHARE,
+    ):
+        if not isinstance(dataset, Mapping | str) and not hasattr(dataset, "__fspath__"):
+            raise TextmixError(
+                f"Expected a dataset's name or a dict of splits, not a {type(dataset).__name__}. "
+                "Pass {'train': dataset}."
+            )
+        own = dataset if isinstance(dataset, Mapping) else ()
+        super().__init__(own if splits is None else splits, None, caching_permitted)
+        self._dataset, self._name = dataset, name
+        self._split_map = dict(splits) if isinstance(splits, Mapping) else {}
+        self._fields = tables.as_fields(fields)
+        self._load_kwargs = dict(load_kwargs or {})
+        if self._load_kwargs.get("streaming"):
+            raise TextmixError(
+                "A streaming dataset cannot be counted, sharded or resumed. Leave streaming out, "
+                "or read its files with ParquetDataSource."
+            )
+        self._bad = BadRecords(on_error, max_skipped_share)
+        self._loaded: dict[tuple[str, str | None], Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_loaded": {}}
+
+    @property
+    def splits(self) -> Sequence[str]:
+        if self._splits or isinstance(self._dataset, Mapping):
+            return self._splits
+        whole = self._load(self._dataset, None)
+        return tuple(map(str, whole)) if isinstance(whole, Mapping) else ("train",)
+
+    def _load(self, path: files.PathLike, split: str | None) -> Any:
+        datasets = import_extra("datasets", "huggingface")
+        key = path, split = files.as_patterns(path)[0], split
+        if key not in self._loaded:
+            saved = ("dataset_dict.json", "state.json")
+            try:
+                if any(files.exists(files.join(path, name)) for name in saved):
+                    self._loaded[key] = datasets.load_from_disk(path)
+                else:
+                    options = {"split": split, **self._load_kwargs}
+                    self._loaded[key] = datasets.load_dataset(path, self._name, **options)
+            except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+                raise TextmixError(f"Cannot load the dataset {path!r}: {error}") from error
+        return self._loaded[key]
+
+    def _rows(self, split: str) -> Any:
+        datasets = import_extra("datasets", "huggingface")
+        inner, found = self._split_map.get(split, split), self._dataset
+        if not isinstance(found, Mapping):
+            found = self._load(found, inner)
+        elif inner in found and not isinstance(found[inner], datasets.Dataset):
+            found = found[inner]
+            if isinstance(found, str) or hasattr(found, "__fspath__"):
+                found = self._load(found, None)
+                if isinstance(found, Mapping) and len(found) == 1:
+                    (found,) = found.values()
+        if isinstance(found, Mapping):
+            if inner not in found:
+                hint = choices(inner, found, "splits")
+                raise TextmixError(f"The dataset has no split {inner!r}. {hint}")
+            found = found[inner]
+        if not isinstance(found, datasets.Dataset):
+            raise TextmixError(
+                f"Split {split!r} is a {type(found).__name__}. Give a datasets.Dataset, or wrap a "
+                "stream in a FunctionDataSource."
+            )
+        return found
+
+    def _list(self, split: str) -> Listing:
+        rows, origin = self._rows(split), f"Hugging Face split {split!r}"
+        if rows.format["type"] == "custom":
+            raise TextmixError(f"{origin} has a transform. Apply it with dataset.map instead.")
+        kind = tables.select(pa.struct(rows.data.schema), self._fields, origin)
+        names = [field.name for field in kind]
+        view = rows.with_format("arrow", columns=names)
+        stored = sum(rows.data.column(name).nbytes for name in names)
+        row_bytes = max(1.0, stored / max(rows.data.num_rows, 1))
+        piece_rows = math.ceil(PIECE_BYTES / row_bytes)
+        step = piece_rows * max(1, math.ceil(len(rows) / piece_rows / _MAX_CHUNKS))
+
+        def read(start: int, stop: int) -> Iterator[pa.Table]:
+            return (view[at : min(at + piece_rows, stop)] for at in range(start, stop, piece_rows))
+
+        decode = functools.partial(tables.convert, kind=kind)
+        chunks = []
+        for start in range(0, len(rows), step):
+            count = min(step, len(rows) - start)
+            reader = functools.partial(read, start, start + count)
+            span = spans.Span(origin, reader, int(count * row_bytes), start, count)
+            chunks.append(spans.chunk(span, decode, self._bad, "row"))
+        options = ("huggingface", rows._fingerprint, list(tables.leaves(kind)), self._bad.skips)
+        return Listing(tables.spec(kind), chunks, (), repr(options), self._bad.max_share)

@@ -1,0 +1,101 @@
+"""The source for examples that are already in Python."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from textmix.core import columns, wire
+from textmix.core.errors import TextmixError
+from textmix.sources.base import ChunkedSource
+from textmix.sources.chunks import PIECE_BYTES, Chunk, Listing, Piece
+
+
+def _column(values: list[Any], name: str) -> tuple[wire.Spec, pa.Array]:
+    """Returns the spec and column of one feature's values, typed as `tf.constant` would."""
+    values = [value.numpy() if isinstance(value, tf.Tensor) else value for value in values]
+    if values and all(isinstance(value, Mapping) for value in values):
+        for index, value in enumerate(values):
+            if value.keys() != values[0].keys():
+                raise TextmixError(
+                    f"{name}[{index}] has the keys {list(value)}, but the first has "
+                    f"{list(values[0])}. Give every example the same keys."
+                )
+        found = {key: _column([v[key] for v in values], f"{name}[{key!r}]") for key in values[0]}
+        data = columns.struct({key: column for key, (_, column) in found.items()}, len(values))
+        return {key: spec for key, (spec, _) in found.items()}, data
+    if values and all(isinstance(v, list | tuple) or np.ndim(v) > 0 for v in values):
+        inner, flat = _column([item for value in values for item in value], name)
+        lengths = np.array([len(value) for value in values], np.int64)
+        return _sequence(inner, flat, lengths)
+    kinds = {str if isinstance(value, str | bytes) else type(value) for value in values}
+    if kinds == {str}:
+        return tf.TensorSpec([], tf.string), pa.array(values, pa.large_binary())
+    numbers = np.array(values) if all(map(np.isscalar, values)) else None
+    if numbers is None or numbers.dtype.kind not in "biuf" or (bool in kinds and len(kinds) > 1):
+        names = " and ".join(sorted(kind.__name__ for kind in kinds))
+        raise TextmixError(f"{name} holds {names}. Give text, numbers, or lists of one of them.")
+    if kinds <= {int}:
+        fits = np.array_equal(numbers, numbers.astype(np.int32))
+        numbers = numbers.astype(np.int32) if fits else numbers
+    elif kinds <= {int, float}:
+        numbers = numbers.astype(np.float32)
+    return tf.TensorSpec([], tf.as_dtype(numbers.dtype)), columns.from_numpy(numbers)
+
+
+def _sequence(inner: wire.Spec, flat: pa.Array, lengths: np.ndarray) -> tuple[wire.Spec, pa.Array]:
+    """Adds a dimension. A list of dicts becomes a dict of lists, as in TFDS."""
+    if isinstance(inner, dict):
+        found = {key: _sequence(spec, flat.field(key), lengths) for key, spec in inner.items()}
+        data = columns.struct({key: column for key, (_, column) in found.items()}, len(lengths))
+        return {key: spec for key, (spec, _) in found.items()}, data
+    shape = [None, *inner.shape]
+    if inner.shape.rank:
+        widths = np.unique(columns.lengths(flat))
+        if isinstance(inner, tf.RaggedTensorSpec) or len(widths) > 1:
+            return tf.RaggedTensorSpec([None] * len(shape), inner.dtype), columns.rows(
+                flat, lengths
+            )
+        shape[1] = int(widths[0])
+    return tf.TensorSpec(shape, inner.dtype), columns.rows(flat, lengths)
+
+
+def _one_piece(data: pa.Array) -> Iterator[Piece]:
+    yield Piece(data)
+
+
+class InMemoryDataSource(ChunkedSource):
+    """Examples given as `{split: list of dicts}`.
+
+    Python integers become int32, or int64 if they need it, and floats float32. NumPy values keep
+    their type. An empty split takes its features from another split.
+    """
+
+    def __init__(self, split_to_examples: Mapping[str, Iterable[Any]]):
+        if not isinstance(split_to_examples, Mapping):
+            raise TextmixError("Give the examples by split, as {'train': [example, ...]}.")
+        super().__init__(split_to_examples)
+        given = {split: list(examples) for split, examples in split_to_examples.items()}
+        self._data = {split: _column(rows, split) for split, rows in given.items() if rows}
+
+    def _list(self, split: str) -> Listing:
+        if split not in self._data:
+            return Listing(next((spec for spec, _ in self._data.values()), {}), [])
+        spec, data = self._data[split]
+        ends = np.cumsum(columns.weights(data))
+        edges = [0, *(np.flatnonzero(np.diff(ends // PIECE_BYTES)) + 1).tolist(), len(data)]
+        chunks = [
+            Chunk(
+                functools.partial(_one_piece, data.slice(start, stop - start)),
+                PIECE_BYTES,
+                lambda record, start=start: f"example {start + record}",  # type: ignore[misc]
+                stop - start,
+            )
+            for start, stop in zip(edges, edges[1:], strict=False)
+        ]
+        content = hashlib.sha256(pa.record_batch([data], ["example"]).serialize()).hexdigest()
+        return Listing(spec, chunks, identity=content)

@@ -1,0 +1,163 @@
+"""Cuts Parquet files into spans."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from textmix.core import files
+from textmix.core.errors import TextmixError
+from textmix.sources import spans, storage
+from textmix.sources.chunks import PIECE_BYTES
+from textmix.sources.spans import Span
+
+_BATCH_ROWS = 2048  # Bounds a batch of values that a dictionary makes look small.
+# A row group can only be read from its start. If a split is a few large ones, each is unpacked
+# to a temporary file on first use, so that all its parts can be shuffled.
+_FEW_GROUPS = 64
+_LARGE_GROUP = 2 << 20
+_MAX_UNPACKED = 2 << 30
+
+
+@contextlib.contextmanager
+def _explained(file: files.File) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise TextmixError(
+            f"Cannot read {file.path} as Parquet: {error} Check that the pattern matches only "
+            "whole Parquet files."
+        ) from error
+
+
+@functools.lru_cache(256)
+def metadata(file: files.File) -> pq.FileMetaData:
+    with _explained(file):
+        return pq.read_metadata(storage.Reader(file))
+
+
+def schema(file: files.File) -> pa.Schema:
+    with _explained(file):
+        return metadata(file).schema.to_arrow_schema()
+
+
+@dataclasses.dataclass
+class _Run:
+    """Consecutive row groups of one file."""
+
+    file: files.File
+    footer: pq.FileMetaData
+    names: Sequence[str]
+    first: int
+    groups: list[int] = dataclasses.field(default_factory=list)
+    count: int = 0
+    size: int = 0
+
+    @property
+    def piece_rows(self) -> int:
+        return math.ceil(self.count * PIECE_BYTES / max(self.size, 1))
+
+    def read(self) -> Iterator[pa.RecordBatch]:
+        if self.size > self.count * 2 * storage.MAX_RECORD_BYTES:
+            where = f"{self.file.path}, row {self.first + 1}"
+            raise TextmixError(f"{where}: {storage.TOO_LARGE} Cut it into smaller ones.")
+        with _explained(self.file):
+            reader = pq.ParquetFile(
+                storage.Reader(self.file),
+                metadata=self.footer,
+                buffer_size=PIECE_BYTES * storage.pieces_per_chunk([self.file]),
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            rows = min(self.piece_rows, _BATCH_ROWS)
+            yield from reader.iter_batches(rows, self.groups, self.names, use_threads=False)
+
+    def whole(self) -> list[Span]:
+        return [Span(self.file.path, self.read, self.size, self.first, self.count)]
+
+    def in_parts(self) -> list[Span]:
+        table, step = _Unpacked(self.read), self.piece_rows
+        found = []
+        for start in range(0, self.count, step):
+            count = min(step, self.count - start)
+            read = functools.partial(table.read, start, count)
+            size = self.size * count // self.count
+            found.append(Span(self.file.path, read, size, self.first + start, count))
+        return found
+
+
+class _Unpacked:
+    """Batches, mapped from a temporary file that is gone as soon as they are."""
+
+    def __init__(self, batches: Callable[[], Iterator[pa.RecordBatch]]):
+        self._batches = batches
+        self._lock = threading.Lock()
+        self._table: pa.Table | None = None
+
+    def read(self, start: int, count: int) -> Iterator[pa.RecordBatch]:
+        with self._lock:
+            if self._table is None:
+                self._table = self._unpack()
+        return iter(self._table.slice(start, count).to_batches())
+
+    def _unpack(self) -> pa.Table:
+        batches = self._batches()
+        first = next(batches)
+        os.makedirs(files.home(), exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=files.home(), suffix=".arrows") as out:
+            with pa.ipc.new_stream(out.name, first.schema) as writer:
+                writer.write_batch(first)
+                for batch in batches:
+                    writer.write_batch(batch)
+            with pa.memory_map(out.name) as mapped:
+                return pa.ipc.open_stream(mapped).read_all()
+
+
+def _runs(file: files.File, names: Sequence[str], least: int) -> Iterator[_Run]:
+    footer = metadata(file)
+    paths = [footer.schema.column(index).path for index in range(footer.num_columns)]
+    prefixes = tuple(f"{name}." for name in names)
+    wanted = [index for index, path in enumerate(paths) if f"{path}.".startswith(prefixes)]
+    run = _Run(file, footer, names, 0)
+    for index in range(footer.num_row_groups):
+        group = footer.row_group(index)
+        run.groups.append(index)
+        run.count += group.num_rows
+        run.size += sum(group.column(column).total_uncompressed_size for column in wanted)
+        run.size += 8 * group.num_rows
+        if run.count and (run.size >= least or index == footer.num_row_groups - 1):
+            yield run
+            run = _Run(file, footer, names, run.first + run.count)
+
+
+def cut(listed: Sequence[files.File], names: Sequence[str]) -> list[Span]:
+    """Returns spans of record batches that hold these top-level columns."""
+    least = PIECE_BYTES * storage.pieces_per_chunk(listed) // 2
+    runs = [run for file in listed for run in _runs(file, names, least)]
+    total = sum(run.size for run in runs)
+    large = max(_LARGE_GROUP, total // _FEW_GROUPS) if total <= _MAX_UNPACKED else math.inf
+    return [span for run in runs for span in (run.in_parts() if run.size > large else run.whole())]
+
+
+def column_spans(file: files.File, name: str, start: int, stop: int) -> list[Span]:
+    """Returns spans of the rows `start:stop` of one binary column."""
+
+    def read(run: _Run, low: int, high: int) -> Iterator[pa.Array]:
+        for batch in spans.clipped(run.read(), low - run.first, high - run.first):
+            yield batch.column(name).cast(pa.large_binary())
+
+    found = []
+    for run in _runs(file, [name], PIECE_BYTES * storage.pieces_per_chunk([file])):
+        low, high = max(start, run.first), min(stop, run.first + run.count)
+        if low < high:
+            size = run.size * (high - low) // run.count
+            reader = functools.partial(read, run, low, high)
+            found.append(Span(file.path, reader, size, low, high - low))
+    return found

@@ -1,0 +1,120 @@
+"""Passes: the plan of each epoch, and how epochs are shuffled and strung together."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+from textmix.core import blocks, columns, seeds, streams, wire
+from textmix.core.blocks import Block, Count
+from textmix.core.plans import Plan
+from textmix.core.shards import WHOLE, ShardInfo
+from textmix.core.streams import State, Stream
+
+T = TypeVar("T")
+Pass = Callable[[int], Plan]  # From an epoch's number to its plan.
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """One request for a task's data.
+
+    Attributes:
+      split, shuffle, seed, shard, sequence_length, use_cached: As the user gave them.
+      task: The task's name, and `index` its number in the blocks.
+      share: The task's part of the pipeline's work.
+      buffer: How many examples of a `tf.data.Dataset` a shuffle mixes, at least.
+      in_file_order: Whether a later step may depend on the order within a file.
+      counting: Whether to tally each example, for a loader's statistics.
+      memo: Work that the lanes of one loader share.
+    """
+
+    split: str
+    shuffle: bool = False
+    seed: int = 0
+    shard: ShardInfo = WHOLE
+    sequence_length: Mapping[str, int] | None = None
+    use_cached: bool = False
+    task: str = ""
+    index: int = 0
+    share: float = 1.0
+    buffer: int = 1000
+    in_file_order: bool = False
+    counting: bool = False
+    memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, compare=False)
+
+    @property
+    def label(self) -> str:
+        return f"Task {self.task!r}, split {self.split!r}: " if self.task else ""
+
+    @property
+    def pool_bytes(self) -> int:
+        """How much a shuffle mixes at once: the tasks of a mixture share 64 MiB."""
+        return int(min(16 << 20, max(256 << 10, (64 << 20) * self.share)))
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self.memo:
+            self.memo[key] = make()
+        return self.memo[key]
+
+    def order_seed(self, *purpose: int | str) -> int:
+        return seeds.derive(self.seed, self.task, self.shard.index, self.shard.num_shards, *purpose)
+
+    def key_seed(self, *purpose: int | str) -> int:
+        return seeds.derive(self.task, *purpose)
+
+    def plan(self, start: streams.Opener, schema: Any, **fields: Any) -> Plan:
+        tasks = (self.task,) if self.task else ()
+        return Plan(start, schema, label=self.label, share=self.share, tasks=tasks, **fields)
+
+
+def shuffled(source: Pass, reading: Reading) -> Pass:
+    """Permutes each epoch a pool at a time, if the reading asks for a shuffle.
+
+    A state names the pool and the examples given from it, so resuming reads one pool again.
+    """
+    if not reading.shuffle:
+        return source
+
+    def epoch_plan(epoch: int) -> Plan:
+        plan = source(epoch)
+        max_rows = 8 * reading.buffer if plan.per_example else 1 << 20
+
+        def pools(state: State) -> Stream:
+            number, before = state or (0, None)
+            pool, rows, size = [], 0, 0
+            for item in itertools.chain(plan.open(before), [None]):
+                if item is not None:
+                    pool.append(item[0])
+                    before, rows = item[1], rows + len(item[0])
+                    size += columns.weights(item[0].data).sum()
+                if pool and (item is None or rows >= max_rows or size >= reading.pool_bytes):
+                    order = seeds.permutation(rows, reading.order_seed("pool", epoch, number))
+                    block, number = blocks.concatenate(pool), number + 1
+                    pool, rows, size = [], 0, 0
+                    block = block.permuted(order)
+                    yield block, [number, before]
+
+        return dataclasses.replace(plan, start=pools, steps=())
+
+    return epoch_plan
+
+
+def repeated(source: Pass, reading: Reading, epochs: int | None) -> Plan:
+    """Strings epochs together, in blocks of the right size. An empty epoch ends an endless run."""
+    first = source(0)
+
+    def stream(state: State) -> Stream:
+        start, within = state or (0, None)
+        nothing = Block.of(wire.empty(first.schema.spec))
+        for epoch in itertools.count(start) if epochs is None else range(start, epochs):
+            found = within is not None
+            for block, after in (first if epoch == 0 else source(epoch)).open(within):
+                found = found or len(block) > 0
+                yield block.counting(Count.READ, int(reading.counting)), [epoch, after]
+            if epochs is None and not found:
+                return
+            yield nothing.noting(reading.index, Count.PASSES, 1), [epoch + 1, None]
+            within = None
+
+    return dataclasses.replace(first, start=streams.resized(stream, reading.share), steps=())

@@ -1,0 +1,72 @@
+"""Spans: runs of a binary file's rows, which become chunks once it is known how to decode them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from textmix.sources import tables
+from textmix.sources.chunks import Chunk, Piece
+from textmix.sources.patterns import BadRecords
+
+# From rows to the column of the good ones, and what is wrong with each of the others.
+Decoder = Callable[[Any], tuple[pa.Array, dict[int, str]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """Consecutive rows of a file.
+
+    Attributes:
+      path: The file.
+      read: Yields the rows, as Arrow arrays or batches.
+      size: About how many bytes they take.
+      first: The index of the first in its file, or a function that finds it.
+      count: How many there are, if known.
+    """
+
+    path: str
+    read: Callable[[], Iterator[Any]]
+    size: int
+    first: int | Callable[[], int] = 0
+    count: int | None = None
+
+
+def clipped(batches: Iterable[Any], start: int, stop: int) -> Iterator[Any]:
+    """Yields the rows `start:stop` of consecutive batches."""
+    for batch in batches:
+        if start < len(batch):
+            yield batch.slice(max(start, 0), stop - max(start, 0))
+        start, stop = start - len(batch), stop - len(batch)
+        if stop <= 0:
+            return
+
+
+def chunk(span: Span, decode: Decoder, bad: BadRecords, unit: str) -> Chunk:
+    def where(before: int, index: int) -> str:
+        first = span.first() if callable(span.first) else span.first
+        return f"{span.path}, {unit} {first + before + index + 1}"
+
+    def read() -> Iterator[Piece]:
+        before = 0
+        for rows in span.read():
+            column, faults = decode(rows)
+            skipped = bad.handle(faults, functools.partial(where, before))
+            before += len(rows)
+            for part in tables.cut(column):
+                yield Piece(part, skipped)
+                skipped = 0
+
+    def locate(index: int) -> str:
+        before = 0
+        for rows in span.read() if bad.skips else ():
+            kept = np.delete(np.arange(len(rows)), list(decode(rows)[1]))
+            if index < len(kept):
+                return where(before, int(kept[index]))
+            index, before = index - len(kept), before + len(rows)
+        return where(before, index)
+
+    return Chunk(read, span.size, locate, None if bad.skips else span.count, span.path)
