@@ -1,0 +1,26 @@
+"""Ready preprocessors: functions from a dataset to a dataset, for a task's `preprocessors`."""
+
+from textmix.preprocessors.eos import append_eos, append_eos_after_trim
+from textmix.preprocessors.fields import (
+    apply_feature_converter,
+    preprocess_tensorflow_examples,
+    print_dataset,
+    rekey,
+    template,
+)
+from textmix.preprocessors.lengths import filter_by_length, truncate_inputs_left
+from textmix.preprocessors.tokens import tokenize, tokenize_and_append_eos
+
+__all__ = [
+    "append_eos",
+    "append_eos_after_trim",
+    "apply_feature_converter",
+    "filter_by_length",
+    "preprocess_tensorflow_examples",
+    "print_dataset",
+    "rekey",
+    "template",
+    "tokenize",
+    "tokenize_and_append_eos",
+    "truncate_inputs_left",
+]

@@ -1,0 +1,183 @@
+"""The base class of feature converters, which turn a task's features into a model's."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from textmix.converters.shifting import check_bos
+from textmix.core import columns, extending, trimming
+from textmix.core.blocks import Block
+from textmix.core.errors import TextmixError, choices
+from textmix.core.plans import Schema, Step, Transform
+from textmix.packing.datasets import trim_and_pack_dataset, trim_and_pad_dataset
+from textmix.packing.options import Packing
+
+Lengths = Mapping[str, int]
+
+
+def _length_step(schema: Schema, checks: dict[str, tuple[int, int]], strict: bool, label: str) -> Step:
+    """Returns the step that checks each feature's (axis, length)."""
+    spec = dict(schema.spec)
+    for key, (axis, length) in checks.items() if strict else ():
+        shape = spec[key].shape.as_list()
+        spec[key] = trimming.resized_spec(spec[key], [*shape[:axis], length, *shape[axis + 1 :]])
+
+    def run(block: Block) -> Block:
+        for key, (axis, length) in checks.items():
+            column = block[key]
+            for _ in range(axis):
+                column = columns.values(column)
+            found = columns.lengths(column)
+            if len(wrong := found[found != length if strict else found > length]):
+                remedy = "" if strict else " Trim it first, or pass apply_length_check=False."
+                raise TextmixError(
+                    f"Feature {key!r} has length {wrong[0]} in {label}, which must be "
+                    f"{'exactly' if strict else 'at most'} {length}.{remedy}"
+                )
+        return block
+
+    return Step("check lengths", schema.with_spec(spec), run)
+
+
+class FeatureConverter(abc.ABC):
+    """Turns a task's features into those that a model reads, packed or padded.
+
+    A subclass sets `TASK_FEATURES`, `MODEL_FEATURES` and `PACKING_FEATURE_DTYPES`, and gives
+    `_convert_features` and `get_model_feature_lengths`. It may call `_pack_or_pad`.
+
+    Args:
+      pack: Whether to pack several examples into a row, or a `Packing` that says how.
+      use_custom_packing_ops: Accepted, and changes nothing.
+      apply_length_check: Whether an example that is too long is an error, not trimmed. With a
+        `Packing`, its `overflow` decides.
+      bos_id: The token that starts the decoder's inputs.
+      passthrough_features: Further task features to hand on, padded to their lengths.
+    """
+
+    @dataclasses.dataclass(frozen=True)
+    class FeatureSpec:
+        """A feature's type and rank, and which of its dimensions is the sequence."""
+
+        dtype: tf.DType
+        rank: int = 1
+        sequence_dim: int = 0
+
+    TASK_FEATURES: Mapping[str, FeatureSpec]
+    MODEL_FEATURES: Mapping[str, FeatureSpec]
+    PACKING_FEATURE_DTYPES: Mapping[str, tf.DType]
+
+    def __init__(
+        self,
+        pack: bool | Packing = True,
+        use_custom_packing_ops: bool = False,
+        apply_length_check: bool = True,
+        bos_id: int = 0,
+        passthrough_features: Mapping[str, FeatureSpec] | None = None,
+    ):
+        if not isinstance(pack, bool | np.bool_ | Packing):
+            raise TextmixError(f"pack must be True, False or a textmix.Packing, not {pack!r}.")
+        check_bos(bos_id)
+        needed = ["TASK_FEATURES", "MODEL_FEATURES", *["PACKING_FEATURE_DTYPES"] * bool(pack)]
+        for name in needed:
+            if getattr(self, name, None) is None:
+                raise TextmixError(f"{type(self).__name__} must define {name}.")
+        self._pack, self._bos_id = bool(pack), bos_id
+        self._packing = pack if isinstance(pack, Packing) else None
+        self._use_custom_packing_ops = use_custom_packing_ops
+        self._apply_length_check = apply_length_check
+        self._passthrough_features = dict(passthrough_features or {})
+
+    @property
+    def pack(self) -> bool:
+        return self._pack
+
+    @property
+    def bos_id(self) -> int:
+        return self._bos_id
+
+    @abc.abstractmethod
+    def _convert_features(
+        self, ds: tf.data.Dataset, task_feature_lengths: Lengths
+    ) -> tf.data.Dataset:
+        """Returns the model's features."""
+
+    @abc.abstractmethod
+    def get_model_feature_lengths(self, task_feature_lengths: Lengths) -> Lengths:
+        """Returns the length of each model feature."""
+
+    def _pack_or_pad(self, ds: tf.data.Dataset, packed_lengths: Lengths) -> tf.data.Dataset:
+        if self.pack:
+            return trim_and_pack_dataset(ds, packed_lengths, packing=self._packing)
+        return trim_and_pad_dataset(ds, packed_lengths)
+
+    def _validate_dataset(
+        self,
+        ds: tf.data.Dataset,
+        expected_features: Mapping[str, FeatureSpec],
+        expected_lengths: Lengths,
+        strict: bool,
+        error_label: str,
+    ) -> tf.data.Dataset:
+        """Checks presence, type and rank now, and lengths as examples pass: exactly if `strict`."""
+        user = f"{type(self).__name__}, in {error_label},"
+
+        def steps(schema: Schema) -> list[Transform]:
+            checks = {}
+            for key, expected in expected_features.items():
+                spec = schema.feature(key, user)
+                weights = key.endswith("loss_weights") and spec.dtype.is_floating
+                if (spec.dtype != expected.dtype and not weights) or spec.shape.rank != expected.rank:
+                    raise TextmixError(
+                        f"{user} needs {key!r} to be {expected.dtype.name} of rank "
+                        f"{expected.rank}, not {spec.dtype.name} of rank {spec.shape.rank}."
+                    )
+                length, axis = expected_lengths.get(key), expected.sequence_dim
+                if expected.rank and isinstance(length, int) and spec.shape[axis] != length:
+                    checks[key] = axis, length
+            wanted = strict or (self._apply_length_check and self._packing is None)
+            return [_length_step(schema, checks, strict, error_label)] if checks and wanted else []
+
+        return extending.extend(ds, steps)
+
+    def _convert(self, ds: tf.data.Dataset, lengths: Lengths) -> tf.data.Dataset:
+        schema, name = extending.schema_of(ds), type(self).__name__
+        features = {**self.TASK_FEATURES, **self._passthrough_features}
+        aligned = [follower for key in features for follower in schema.followers(key)]
+        for key in lengths.keys() - features.keys() - set(aligned):
+            hint = choices(key, features, "features that it takes")
+            raise TextmixError(f"{name} got a length for {key!r}, which it does not take. {hint}")
+        for key, spec in features.items():
+            if spec.rank and key not in lengths and key not in aligned:
+                raise TextmixError(f"{name} needs a length for {key!r}, but got {dict(lengths)}.")
+        if self.pack and (loose := self._passthrough_features.keys() - set(aligned)):
+            raise TextmixError(
+                f"{name} cannot pass {sorted(loose)} through packing. Use pack=False, or declare "
+                "each as Feature(..., aligned_with=...)."
+            )
+        lengths = {key: length for key, length in lengths.items() if key in features}
+        ds = self._validate_dataset(ds, features, lengths, False, "input validation")
+        ds = self._convert_features(ds, lengths)
+        expected = {**self.MODEL_FEATURES, **self._passthrough_features}
+        if self.pack:
+            expected |= {k: self.FeatureSpec(d) for k, d in self.PACKING_FEATURE_DTYPES.items()}
+        model_lengths = self.get_model_feature_lengths(lengths)
+        return self._validate_dataset(ds, expected, model_lengths, True, "output validation")
+
+    def __call__(self, ds: tf.data.Dataset, task_feature_lengths: Lengths) -> tf.data.Dataset:
+        """Returns the model features of a dataset of task features."""
+        extending.refuse_batched(ds, "pack" if self.pack else "convert")
+        if not isinstance(task_feature_lengths, Mapping):
+            raise TextmixError(
+                f"{type(self).__name__} needs the lengths of {list(self.TASK_FEATURES)}. "
+                "Pass them as sequence_length."
+            )
+
+        def convert(dataset: Any) -> tf.data.Dataset:
+            return self._convert(dataset, task_feature_lengths)
+
+        transforms = extending.record(convert, extending.schema_of(ds))
+        return convert(ds) if transforms is None else extending.extend(ds, lambda _: transforms)

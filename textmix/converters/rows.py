@@ -1,0 +1,139 @@
+"""What the ready converters share: rows are made, then each row is converted."""
+
+import abc
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from textmix.converters import shifting
+from textmix.converters.base import FeatureConverter, Lengths
+from textmix.core import columns, extending, wire
+from textmix.core.blocks import Block
+from textmix.core.plans import Role, Schema, Step
+from textmix.packing import packer
+
+TOKENS = FeatureConverter.FeatureSpec(tf.int32)
+Row = Mapping[str, Any]
+
+
+def is_loss_mask(key: str) -> bool:
+    return key.endswith("loss_mask")
+
+
+def overrides(converter: object, method: str) -> bool:
+    """Returns whether a user's subclass replaced one of our methods."""
+    return not getattr(type(converter), method).__module__.startswith("textmix.converters")
+
+
+class RowConverter(FeatureConverter):
+    """A converter whose `_convert_example` takes one row of tensors, or many rows of arrays."""
+
+    _ORIGINS: Mapping[str, str] = {}  # The task feature whose pad id each model feature takes.
+    _roles: Mapping[str, Role] = {}
+
+    @abc.abstractmethod
+    def _convert_example(self, features: Row) -> Row:
+        """Returns the model's features for a packed or padded row."""
+
+    def _has_segments(self) -> bool:
+        return self.pack
+
+    def _pad_id(self, key: str) -> int:
+        return self._roles.get(key, Role()).pad_id
+
+    def _real(self, features: Row, key: str) -> Any:
+        """Returns where a row holds tokens. Only a subclass's own padding leaves no segment ids."""
+        if f"{key}_segment_ids" in features:
+            return features[f"{key}_segment_ids"] > 0
+        return features[key] != self._pad_id(key)
+
+    def _weights(self, features: Row, key: str, chosen: Any) -> Any:
+        """Returns loss weights: 1 where chosen, times each loss mask aligned with the feature."""
+        weights = shifting.cast(chosen)
+        for name, role in self._roles.items():
+            if role.aligned_with == key and is_loss_mask(name) and name in features:
+                kinds = [tf.as_dtype(values.dtype) for values in (weights, features[name])]
+                dtype = tf.float32 if any(kind.is_floating for kind in kinds) else tf.int32
+                weights = shifting.cast(weights, dtype) * shifting.cast(features[name], dtype)
+        return weights
+
+    def _side(self, features: Row, side: str, key: str) -> dict[str, Any]:
+        """Returns the packing features of the encoder or the decoder."""
+        names = ("segment_ids", "positions") if self._has_segments() else ()
+        return {f"{side}_{name}": features[f"{key}_{name}"] for name in names}
+
+    def _decoder(self, features: Row, chosen: Any = True) -> dict[str, Any]:
+        segment_ids = features["targets_segment_ids"] if self._has_segments() else None
+        targets, pad_id = features["targets"], self._pad_id("targets")
+        real = self._real(features, "targets")
+        return {
+            "decoder_target_tokens": targets,
+            "decoder_input_tokens": shifting.decoder_inputs(targets, segment_ids, self.bos_id, pad_id),
+            "decoder_loss_weights": self._weights(features, "targets", real & chosen),
+            **self._side(features, "decoder", "targets"),
+        }
+
+    def _handed_on(self, features: Row) -> dict[str, Any]:
+        """Returns the passthrough features, and the aligned ones that are no loss masks."""
+        aligned = [k for k, r in self._roles.items() if r.aligned_with and not is_loss_mask(k)]
+        keys = [*self._passthrough_features, *aligned]
+        return {key: features[key] for key in keys if key in features}
+
+    def _lengths(self, lengths: Lengths, given: Lengths) -> dict[str, int]:
+        """Returns model lengths, from the length of the encoder, of the decoder, or of both."""
+        names = [*self.MODEL_FEATURES, *(self.PACKING_FEATURE_DTYPES if self.pack else ())]
+        found = {name: lengths[name.partition("_")[0]] for name in names if name.partition("_")[0] in lengths}
+        return found | {key: given[key] for key in self._passthrough_features if key in given}
+
+    def _rows(self, ds: tf.data.Dataset, lengths: Lengths) -> tf.data.Dataset:
+        """Packs or pads. Padded rows get segment ids too, as lengths must decide the weights."""
+        if self.pack or overrides(self, "_pack_or_pad"):
+            return self._pack_or_pad(ds, lengths)
+        others = list(self._passthrough_features)
+        return extending.extend(ds, lambda schema: packer.unpacked_steps(schema, lengths, others))
+
+    def _converted(self, rows: tf.data.Dataset) -> tf.data.Dataset:
+        bound = copy.copy(self)  # The roles belong to this dataset, not to the converter.
+        bound._roles = extending.schema_of(rows).roles
+        pads = {name: Role(bound._pad_id(key), False) for name, key in self._ORIGINS.items()}
+        if overrides(self, "_convert_example"):
+            converted = rows.map(bound._convert_example)
+            return extending.extend(
+                converted, lambda s: [Step("convert", Schema(s.spec, pads), lambda block: block)]
+            )
+        return extending.extend(rows, lambda schema: [bound._block_step(schema, pads)])
+
+    def _block_step(self, schema: Schema, pads: Mapping[str, Role]) -> Step:
+        """Converts all the rows of a block at once. Features that are handed on stay columns."""
+        fixed = {
+            key: tuple(spec.shape)
+            for key, spec in schema.spec.items()
+            if wire.is_fixed(spec) and key not in self._passthrough_features
+        }
+
+        def convert(data: Any) -> Row:
+            found = columns.fields(data)
+            arrays = {key: columns.to_dense(found[key], shape) for key, shape in fixed.items()}
+            return self._convert_example(found | arrays)
+
+        def run(block: Block) -> Block:
+            found = convert(block.data)
+            return block.with_features(
+                {k: columns.from_dense(v) if k in made else v for k, v in found.items()}
+            )
+
+        sample = convert(wire.empty(schema.spec))
+        made = {
+            key: tf.TensorSpec(value.shape[1:], value.dtype)
+            for key, value in sample.items()
+            if hasattr(value, "shape")
+        }
+        spec = {key: made.get(key) or schema.spec[key] for key in sample}
+        return Step(type(self).__name__, Schema(spec, pads), run)
+
+    def _convert_features(
+        self, ds: tf.data.Dataset, task_feature_lengths: Lengths
+    ) -> tf.data.Dataset:
+        return self._converted(self._rows(ds, task_feature_lengths))

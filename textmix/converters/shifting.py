@@ -1,0 +1,71 @@
+"""The arithmetic of model features, on one row as a tensor or on many rows as a NumPy array."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from textmix.core.errors import TextmixError
+
+
+def cast(values: Any, dtype: tf.DType = tf.int32) -> Any:
+    if isinstance(values, np.ndarray):
+        return values.astype(dtype.as_numpy_dtype, copy=False)
+    return tf.cast(values, dtype)
+
+
+def check_bos(bos_id: Any) -> None:
+    if bos_id is None or bos_id < 0:
+        raise TextmixError(
+            f"bos_id must be a token id, not {bos_id}. A vocabulary with no BOS gives -1 or None; "
+            "use its pad id, or 0."
+        )
+
+
+def _shifted(values: Any, first: int) -> Any:
+    if isinstance(values, np.ndarray):
+        out = np.empty_like(values)
+        out[:, 0], out[:, 1:] = first, values[:, :-1]
+        return out
+    start = tf.fill(tf.concat([[1], tf.shape(values)[1:]], 0), tf.cast(first, values.dtype))
+    return tf.ensure_shape(tf.concat([start, values], 0)[:-1], values.shape)
+
+
+def decoder_inputs(targets: Any, segment_ids: Any, bos_id: int, pad_id: int = 0) -> Any:
+    """Shifts targets one step. Each segment starts with BOS, and padding holds none."""
+    inputs = _shifted(targets, bos_id)
+    if segment_ids is None:
+        return inputs
+    starts = segment_ids != _shifted(segment_ids, -1)
+    if isinstance(targets, np.ndarray):
+        found = np.flatnonzero(starts)
+        inputs.flat[found] = np.where(segment_ids.flat[found] > 0, bos_id, pad_id)
+        return inputs
+    shape = [-1] + [1] * (targets.shape.rank - 1)
+    firsts = tf.cast(tf.where(segment_ids > 0, bos_id, pad_id), targets.dtype)
+    return tf.where(tf.reshape(starts, shape), tf.reshape(firsts, shape), inputs)
+
+
+def make_autoregressive_inputs(
+    targets: Any, sequence_id: Any = None, output_dtype: tf.DType | None = None, bos_id: int = 0
+) -> tf.Tensor:
+    """Returns the inputs from which a decoder predicts `targets`.
+
+        targets      [3, 8, 1, 9, 1, 5, 4, 1, 0, 0]
+        sequence_id  [1, 1, 1, 2, 2, 3, 3, 3, 0, 0]
+        result       [0, 3, 8, 0, 9, 0, 5, 4, 0, 0]
+
+    Args:
+      targets: One row. Its first dimension is time.
+      sequence_id: The row's segment ids, if it is packed.
+      output_dtype: The result's type. The default is that of `targets`.
+      bos_id: The token that starts each segment.
+    """
+    check_bos(bos_id)
+    targets = tf.convert_to_tensor(targets)
+    if sequence_id is not None:
+        sequence_id = tf.convert_to_tensor(sequence_id)
+        if not sequence_id.dtype.is_integer or sequence_id.shape.rank not in (1, None):
+            raise TextmixError(f"sequence_id must be a vector of integers, not {sequence_id}.")
+        sequence_id = tf.cast(sequence_id, tf.int64)
+    return tf.cast(decoder_inputs(targets, sequence_id, bos_id), output_dtype or targets.dtype)

@@ -1,0 +1,96 @@
+"""Copies examples into the rows that `placing` gave them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from textmix.core import columns, trimming
+from textmix.core.blocks import Block
+from textmix.core.compiled import compiled
+from textmix.core.errors import TextmixError
+from textmix.core.plans import Role, Schema
+from textmix.packing.placing import Placement
+
+
+@compiled
+def _lay_out(
+    rows: np.ndarray, sizes: np.ndarray, segment_ids: np.ndarray, positions: np.ndarray
+) -> np.ndarray:
+    """Numbers the pieces of each row and their tokens, and returns where each piece starts."""
+    count, length = segment_ids.shape
+    used, segments = np.zeros(count, np.int64), np.zeros(count, np.int32)
+    targets = np.empty(len(rows), np.int64)
+    for piece in range(len(rows)):
+        row = rows[piece]
+        start, stop = used[row], used[row] + sizes[piece]
+        segments[row] += 1
+        targets[piece], used[row] = row * length + start, stop
+        segment_ids[row, start:stop] = segments[row]
+        counting = positions[row, start:stop]
+        for position in range(len(counting)):
+            counting[position] = position
+    return targets
+
+
+def filler(spec: tf.TensorSpec, role: Role | None) -> object:
+    """Returns the value that pads a feature."""
+    if spec.dtype == tf.string:
+        return b""
+    return role.pad_id if role and spec.dtype.is_integer else 0
+
+
+class Filler:
+    """Makes rows of the features that have a length, with `_segment_ids` and `_positions`.
+
+    An aligned feature shares the layout of the one it follows, and gets neither.
+    """
+
+    def __init__(self, schema: Schema, lengths: Mapping[str, int]):
+        self._schema, self._lengths = schema, lengths
+        self.leaders = trimming.leaders(schema, lengths)
+        spec, roles = {}, dict(schema.roles)
+        for key, length in lengths.items():
+            old = trimming.sequence_spec(schema, key, "Packing")
+            if not isinstance(old, tf.TensorSpec) or not old.shape[1:].is_fully_defined():
+                raise TextmixError(
+                    f"To pack {key!r}, its dimensions after the first must be fixed, but it is "
+                    f"{old}. Use tf.ensure_shape in the step that makes it."
+                )
+            spec[key] = tf.TensorSpec([length, *old.shape[1:]], old.dtype)
+        for key in self.leaders:
+            for name in (f"{key}_segment_ids", f"{key}_positions"):
+                if name in lengths:
+                    raise TextmixError(f"Cannot pack {name!r}: the examples are packed already.")
+                spec[name], roles[name] = tf.TensorSpec([lengths[key]], tf.int32), Role(0, False)
+        self.schema = Schema(spec, roles)
+
+    def sizes(self, block: Block) -> np.ndarray:
+        return np.stack([columns.lengths(block[key]) for key in self.leaders], axis=1)
+
+    def _filled(
+        self, key: str, column: pa.Array, placed: Placement, sizes: np.ndarray, targets: np.ndarray
+    ) -> pa.Array:
+        spec = self.schema.spec[key]
+        length, *inner = spec.shape
+        source = columns.to_dense(columns.values(column), tuple(inner))
+        pad = filler(spec, self._schema.roles.get(key))
+        out = np.full((placed.count * length, *inner), pad, source.dtype)
+        starts = columns.offsets_of(columns.lengths(column))[placed.examples] + placed.skips
+        columns.copy(source, starts, sizes, out, targets)
+        return columns.from_dense(out.reshape(-1, length, *inner))
+
+    def __call__(self, block: Block, placed: Placement) -> Block:
+        count, found = placed.count, {}
+        for index, leader in enumerate(self.leaders):
+            sizes = np.ascontiguousarray(placed.sizes[:, index])
+            segment_ids, positions = np.zeros((2, count, self._lengths[leader]), np.int32)
+            targets = _lay_out(np.ascontiguousarray(placed.rows), sizes, segment_ids, positions)
+            found[f"{leader}_segment_ids"] = columns.from_dense(segment_ids)
+            found[f"{leader}_positions"] = columns.from_dense(positions)
+            for key in (leader, *self._schema.followers(leader)):
+                found[key] = self._filled(key, block[key], placed, sizes, targets)
+        origins, owners = np.zeros(count, np.int64), np.zeros(len(block), np.int64)
+        origins[placed.rows], owners[placed.examples] = placed.examples, placed.rows
+        return block.regrouped(columns.struct(found, count), origins, owners)

@@ -1,0 +1,119 @@
+"""Packs a stream of examples into a stream of rows."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from textmix.core import plans, threads, trimming, wire
+from textmix.core.blocks import Block
+from textmix.core.errors import TextmixError, check_positive
+from textmix.core.plans import Schema, Stage, Step, Transform
+from textmix.core.streams import Cursor, Opener, State, Stream
+from textmix.packing import fitting, padding, placing
+from textmix.packing.filling import Filler
+from textmix.packing.options import Packing
+
+_WINDOW_BYTES = 64 << 20
+Jobs = Iterator[tuple[Callable[[], Block], State]]
+
+
+class _Packer:
+    """Cuts the stream into windows in turn, and leaves the copying to the threads."""
+
+    def __init__(self, fill: Filler, lengths: Mapping[str, int], packing: Packing):
+        self._fill, self._packing = fill, packing
+        limit = [packing.max_segments] if packing.max_segments else []
+        self._room = np.array([*(lengths[key] for key in fill.leaders), *limit], np.int64)
+
+    def _sizes(self, block: Block) -> np.ndarray:
+        sizes = self._fill.sizes(block)
+        return np.column_stack([sizes, np.ones(len(block), np.int64)])[:, : len(self._room)].copy()
+
+    def place(self, block: Block, skip: int = 0) -> placing.Placement:
+        sizes, packing = self._sizes(block), self._packing
+        if packing.strategy == "concat":
+            lengths = np.ascontiguousarray(sizes[:, 0])
+            return placing.concat(lengths, int(self._room[0]), packing.max_segments, skip)
+        place = placing.best_fit if packing.strategy == "best_fit" else placing.in_order
+        return place(sizes, self._room)
+
+    def _packed(self, block: Block) -> Block:
+        return self._fill(block, self.place(block))
+
+    def _by_window(self, cursor: Cursor) -> Jobs:
+        while count := cursor.fitting(self._packing.window, _WINDOW_BYTES):
+            yield functools.partial(self._packed, cursor.take(count)), [cursor.state, 0]
+
+    def _in_sequence(self, cursor: Cursor, skip: int) -> Jobs:
+        """A window's last row may not be full yet, so its examples wait for the next window."""
+        scale = 1
+        while count := cursor.fitting(scale * 4096, scale * _WINDOW_BYTES // 16):
+            block = cursor.peek(count)
+            placed = self.place(block, skip)
+            if cursor.ready(count + 1) == count:
+                done, skip = count, 0
+            elif placed.count == 1:
+                scale *= 2
+                continue
+            else:
+                piece = int(np.searchsorted(placed.rows, placed.count - 1))
+                done, after = int(placed.examples[piece]), int(placed.skips[piece])
+                placed, skip = placed.before(piece), after
+            tally = cursor.take(done).tally if done else block.tally[:0]
+            block = dataclasses.replace(block, tally=tally)
+            yield functools.partial(self._fill, block, placed), [cursor.state, skip]
+
+    def wrap(self, opener: Opener, share: float) -> Opener:
+        def stream(state: State) -> Stream:
+            within, skip = state or (None, 0)
+            cursor = Cursor(opener, within)
+            ordered = self._packing.strategy != "best_fit"
+            jobs = self._in_sequence(cursor, skip) if ordered else self._by_window(cursor)
+            yield from threads.in_parallel(jobs, threads.lookahead(share))
+            for block, after in cursor.ending():
+                yield block.with_data(wire.empty(self._fill.schema.spec)), [after, 0]
+
+        return stream
+
+
+def _selected(schema: Schema, lengths: trimming.Lengths) -> tuple[Step, dict[str, int]]:
+    if not lengths:
+        raise TextmixError("Packing needs the length of at least one feature.")
+    for key, length in lengths.items():
+        trimming.sequence_spec(schema, key, "Packing")
+        check_positive(f"The length of {key!r}", length)
+    found = {key: int(size) for key, size in trimming.with_followers(schema, lengths).items()}
+    return plans.select(schema, list(found)), found
+
+
+def pack_steps(schema: Schema, lengths: trimming.Lengths, packing: Packing) -> list[Transform]:
+    """Returns what packs the features that have a length, and drops the others."""
+    select, lengths = _selected(schema, lengths)
+    steps = fitting.fit_steps(select.schema, lengths, packing)
+    fill = Filler(steps[-1].schema, lengths)
+    return [select, *steps, Stage("pack", fill.schema, _Packer(fill, lengths, packing).wrap)]
+
+
+def unpacked_steps(
+    schema: Schema, lengths: trimming.Lengths, others: Sequence[str] = ()
+) -> list[Transform]:
+    """Like `pack_steps`, but gives each example a row of its own, even an empty example.
+
+    The features in `others` are kept too, padded if they have a length.
+    """
+    _, own = _selected(schema, {key: size for key, size in lengths.items() if key not in others})
+    others = [key for key in others if key not in own]
+    steps: list[Transform] = [plans.select(schema, [*own, *others])]
+    steps += padding.pad_steps(steps[-1].schema, {k: lengths[k] for k in others if k in lengths})
+    steps += fitting.fit_steps(steps[-1].schema, own, Packing(), keep_empty=True)
+    before = steps[-1].schema
+    fill = Filler(before, own)
+
+    def run(block: Block) -> Block:
+        rows = fill(block, placing.one_to_a_row(fill.sizes(block)))
+        return rows.with_features(rows.features | {key: block[key] for key in others})
+
+    after = fill.schema.with_spec(fill.schema.spec | {key: before.spec[key] for key in others})
+    return [*steps, padding.bounded(before, own), Step("pad", after, run)]

@@ -1,0 +1,138 @@
+"""Gives each example a row, from lengths alone.
+
+`sizes` has a row for each example and a column for each feature, and `room` holds the features'
+lengths. A limit on segments is one more feature, of which each example takes 1.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from textmix.core.compiled import compiled
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Pieces of examples, in the order of their arrival.
+
+    Attributes:
+      examples: The example that each piece is from.
+      skips: Where in its example each piece starts.
+      sizes: Each piece's length in each feature.
+      rows: Each piece's row.
+    """
+
+    examples: np.ndarray
+    skips: np.ndarray
+    sizes: np.ndarray
+    rows: np.ndarray
+
+    @property
+    def count(self) -> int:
+        return int(self.rows.max()) + 1
+
+    def before(self, piece: int) -> "Placement":
+        return Placement(*(part[:piece] for part in vars(self).values()))
+
+
+@compiled
+def _first_fit(sizes: np.ndarray, order: np.ndarray, room: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Puts each example in turn in the first row that has room for it.
+
+    A binary tree over the rows holds the most room left in each feature. With several features
+    that only rules branches out, so the search may have to back up.
+    """
+    count, features = sizes.shape
+    needed = 2  # Any two neighbouring rows together overflow some feature.
+    for feature in range(features):
+        needed += 2 * (sizes[:, feature].sum() // room[feature] + 1)
+    leaves = 1
+    while leaves < min(count, needed):
+        leaves *= 2
+    tree = np.empty((2 * leaves, features), np.int64)
+    for feature in range(features):
+        tree[:, feature] = room[feature]
+    rows, openers = np.empty(count, np.int64), np.full(leaves, -1)
+    for example in order:
+        node = 1
+        while True:
+            fits = True
+            for feature in range(features):
+                fits &= tree[node, feature] >= sizes[example, feature]
+            if not fits:
+                while node & 1:
+                    node >>= 1
+                node += 1
+            elif node < leaves:
+                node *= 2
+            else:
+                break
+        rows[example] = node - leaves
+        if openers[node - leaves] < 0:
+            openers[node - leaves] = example
+        for feature in range(features):
+            tree[node, feature] -= sizes[example, feature]
+            parent = node >> 1
+            while parent:
+                most = max(tree[2 * parent, feature], tree[2 * parent + 1, feature])
+                if tree[parent, feature] == most:
+                    break
+                tree[parent, feature] = most
+                parent >>= 1
+    return rows, openers
+
+
+def _whole(sizes: np.ndarray, rows: np.ndarray) -> Placement:
+    return Placement(np.arange(len(sizes)), np.zeros(len(sizes), np.int64), sizes, rows)
+
+
+def best_fit(sizes: np.ndarray, room: np.ndarray) -> Placement:
+    """Places examples longest first. Rows follow the arrival of the example that opened each."""
+    fullest = np.argmax(sizes.sum(axis=0) / room)
+    spare = (room[fullest] - sizes[:, fullest]).astype(np.min_scalar_type(room[fullest]))
+    rows, openers = _first_fit(sizes, np.argsort(spare, kind="stable"), room)
+    return _whole(sizes, np.argsort(np.argsort(openers[openers >= 0]))[rows])
+
+
+@compiled
+def _next_fit(sizes: np.ndarray, room: np.ndarray) -> np.ndarray:
+    rows, used, row = np.empty(len(sizes), np.int64), np.zeros(len(room), np.int64), 0
+    for example in range(len(sizes)):
+        fits = True
+        for feature in range(len(room)):
+            fits &= used[feature] + sizes[example, feature] <= room[feature]
+        row += not fits
+        for feature in range(len(room)):
+            used[feature] = used[feature] * fits + sizes[example, feature]
+        rows[example] = row
+    return rows
+
+
+def in_order(sizes: np.ndarray, room: np.ndarray) -> Placement:
+    return _whole(sizes, _next_fit(sizes, room))
+
+
+def one_to_a_row(sizes: np.ndarray) -> Placement:
+    return _whole(sizes, np.arange(len(sizes)))
+
+
+@compiled
+def _cut_to_fill(lengths: np.ndarray, skip: int, room: int, max_segments: int) -> np.ndarray:
+    pieces = np.empty((4, len(lengths) + lengths.sum() // room + 1), np.int64)
+    count = row = used = segments = 0
+    for example in range(len(lengths)):
+        while skip < lengths[example]:
+            if used == room or segments == max_segments:
+                row, used, segments = row + 1, 0, 0
+            size = min(lengths[example] - skip, room - used)
+            pieces[0, count], pieces[1, count] = example, skip
+            pieces[2, count], pieces[3, count] = size, row
+            count, skip, used, segments = count + 1, skip + size, used + size, segments + 1
+        skip = 0
+    return pieces[:, :count]
+
+
+def concat(lengths: np.ndarray, room: int, max_segments: int | None, skip: int = 0) -> Placement:
+    """Fills every row. The first `skip` tokens of the first example are in an earlier row."""
+    examples, skips, sizes, rows = _cut_to_fill(lengths, skip, room, max_segments or room)
+    return Placement(examples, skips, sizes[:, None], rows)

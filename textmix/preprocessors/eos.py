@@ -1,0 +1,106 @@
+"""Ends features with the vocabulary's EOS token."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from textmix.core import columns, extending, trimming
+from textmix.core.blocks import Block
+from textmix.core.errors import TextmixError
+from textmix.core.plans import Schema, Step
+from textmix.preprocessors import roles
+from textmix.preprocessors.roles import Features
+
+APPEND_EOS = "append_eos"
+
+
+def ended_features(schema: Schema, features: Features) -> list[str]:
+    """Returns the features that are present and ask for EOS."""
+    return [k for k, f in features.items() if f.add_eos and k in schema.spec and not f.aligned_with]
+
+
+def _appended(column: pa.Array, eos_id: int, chosen: np.ndarray, every_row: bool) -> pa.Array:
+    """Ends the chosen rows. Of nested rows, ends each if `every_row`, and else the last."""
+    inner, lengths = columns.values(column), columns.lengths(column)
+    if not pa.types.is_large_list(inner.type):
+        ends = np.full(np.count_nonzero(chosen), eos_id, inner.type.to_pandas_dtype())
+        return columns.join(column, columns.rows(ends, chosen.astype(np.int64)))
+    below = np.repeat(chosen, lengths)
+    if not every_row:
+        below &= columns.positions(lengths) == np.repeat(lengths - 1, lengths)
+    return columns.rows(_appended(inner, eos_id, below, every_row), lengths)
+
+
+def _followed(column: pa.Array, wanted: np.ndarray) -> pa.Array:
+    """Gives an aligned feature a value for EOS, where it lacks one: its last value, or 0."""
+    lengths, flat = columns.lengths(column), columns.to_numpy(columns.values(column))
+    short = lengths == wanted - 1
+    last = np.where(lengths > 0, np.cumsum(lengths) - 1, len(flat))[short]
+    ends = np.append(flat, np.zeros(1, flat.dtype))[last]
+    return columns.join(column, columns.rows(ends, short.astype(np.int64)))
+
+
+def append_steps(schema: Schema, features: Features) -> list[Step]:
+    eos_ids: dict[str, Any] = {}
+    spec = schema.features(APPEND_EOS)
+    for key in ended_features(schema, features):
+        eos_ids[key] = features[key].vocabulary.eos_id
+        if eos_ids[key] is None or eos_ids[key] < 0:
+            raise TextmixError(
+                f"{key!r} has add_eos=True, but its vocabulary has no EOS. Give the vocabulary "
+                "one, or use Feature(..., add_eos=False)."
+            )
+        for name in (key, *schema.followers(key)):
+            *outer, last = trimming.sequence_spec(schema, name, APPEND_EOS).shape.as_list()
+            fixed = last is not None and name == key and isinstance(spec[key], tf.TensorSpec)
+            spec[name] = trimming.resized_spec(spec[name], [*outer, last + 1 if fixed else None])
+
+    def run(block: Block) -> Block:
+        found, every = block.features, np.ones(len(block), bool)
+        for key, eos_id in eos_ids.items():
+            found[key] = _appended(found[key], eos_id, every, isinstance(spec[key], tf.TensorSpec))
+            for name in schema.followers(key):
+                found[name] = _followed(found[name], columns.lengths(found[key]))
+        return block.with_features(found)
+
+    def in_graph(example: dict[str, Any]) -> dict[str, Any]:
+        found = dict(example)
+        for key, eos_id in eos_ids.items():
+            found[key] = tf.concat([found[key], tf.constant([eos_id], spec[key].dtype)], 0)
+            for name in schema.followers(key):
+                last = tf.concat([tf.zeros(1, spec[name].dtype), found[name]], 0)[-1:]
+                missing = tf.size(found[key]) - tf.size(found[name])
+                found[name] = tf.concat([found[name], last[:missing]], 0)
+        return found
+
+    flat = all(spec[key].shape.rank == 1 for key in eos_ids)
+    graph = (lambda dataset: dataset.map(in_graph)) if flat else None
+    return [Step(APPEND_EOS, schema.with_spec(spec), run, graph=graph)] if eos_ids else []
+
+
+def append_eos(dataset: tf.data.Dataset, output_features: Features) -> tf.data.Dataset:
+    """Appends EOS to each output feature that has `add_eos`. Later trimming may cut it off.
+
+    A feature aligned with one of them repeats its last value for the EOS.
+    """
+    return append_eos_after_trim(dataset, output_features)
+
+
+def append_eos_after_trim(
+    dataset: tf.data.Dataset,
+    output_features: Features,
+    sequence_length: trimming.Lengths | None = None,
+) -> tf.data.Dataset:
+    """Trims each output feature that has `add_eos` so that EOS fits, and appends EOS."""
+
+    def steps(schema: Schema) -> list[Step]:
+        found, schema = roles.prepared(schema, output_features)
+        keys = ended_features(schema, output_features)
+        if lengths := {key: size for key, size in (sequence_length or {}).items() if key in keys}:
+            found.append(trimming.trim_step(schema, lengths, reserve=1))
+            schema = found[-1].schema
+        return found + append_steps(schema, output_features)
+
+    return extending.extend(dataset, steps)

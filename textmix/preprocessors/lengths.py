@@ -1,0 +1,67 @@
+"""Preprocessors that go by the lengths of features."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from textmix.core import columns, extending, trimming
+from textmix.core.blocks import Block, Count
+from textmix.core.errors import TextmixError
+from textmix.core.plans import Schema, Step
+
+
+def truncate_inputs_left(
+    dataset: tf.data.Dataset, sequence_length: trimming.Lengths | None
+) -> tf.data.Dataset:
+    """Trims `inputs` to its length by cutting the start, so that the end of a prompt survives."""
+
+    def steps(schema: Schema) -> list[Step]:
+        if not sequence_length or "inputs" not in sequence_length or "inputs" not in schema.spec:
+            return []
+        return [trimming.trim_step(schema, {"inputs": sequence_length["inputs"]}, from_left=True)]
+
+    return extending.extend(dataset, steps)
+
+
+def filter_by_length(
+    dataset: tf.data.Dataset,
+    *,
+    min_length: Mapping[str, int] | None = None,
+    max_length: Mapping[str, int] | None = None,
+) -> tf.data.Dataset:
+    """Keeps the examples whose tokenized features are within bounds, and counts the others.
+
+    Args:
+      dataset: Tokenized examples.
+      min_length: The fewest tokens that each named feature may have.
+      max_length: The most.
+    """
+    if not all(isinstance(bounds, Mapping | None) for bounds in (min_length, max_length)):
+        raise TextmixError("Give the bounds by feature, as max_length={'targets': 512}.")
+    low, high = min_length or {}, max_length or {}
+    bounds = {key: (low.get(key, 0), high.get(key, 2**31 - 1)) for key in (*low, *high)}
+    if not bounds or any(least > most for least, most in bounds.values()):
+        raise TextmixError(
+            f"filter_by_length needs min_length or max_length, in that order of size: {bounds}."
+        )
+
+    def run(block: Block) -> Block:
+        keep = np.ones(len(block), bool)
+        for key, (least, most) in bounds.items():
+            lengths = columns.lengths(block[key])
+            keep &= (lengths >= least) & (lengths <= most)
+        return block.filtered(keep, Count.FILTERED)
+
+    def in_graph(example: dict[str, Any]) -> tf.Tensor:
+        lengths = [tf.shape(example[key])[0] for key in bounds]
+        pairs = zip(lengths, bounds.values(), strict=True)
+        return tf.reduce_all([(size >= least) & (size <= most) for size, (least, most) in pairs])
+
+    def steps(schema: Schema) -> list[Step]:
+        for key in bounds:
+            trimming.sequence_spec(schema, key, "filter_by_length")
+        return [Step("filter_by_length", schema, run, graph=lambda ds: ds.filter(in_graph))]
+
+    return extending.extend(dataset, steps)

@@ -1,0 +1,94 @@
+"""Turns text into tokens."""
+
+from typing import Any
+
+import pyarrow as pa
+import tensorflow as tf
+
+from textmix.core import columns, extending, mapping
+from textmix.core.blocks import Block
+from textmix.core.plans import Schema, Step
+from textmix.preprocessors import eos, roles
+from textmix.preprocessors.roles import Features
+from textmix.vocabularies.feature import Feature
+from textmix.vocabularies.passthrough import PassThroughVocabulary
+
+TOKENIZE = "tokenize"
+
+
+def _dtype(feature: Feature) -> tf.DType:
+    return feature.dtype if feature.dtype.is_integer else tf.int32
+
+
+def _encoded(column: pa.Array, feature: Feature) -> pa.Array:
+    if pa.types.is_large_list(column.type):
+        return columns.rows(_encoded(columns.values(column), feature), columns.lengths(column))
+    tokens = feature.vocabulary._encode_block(column)
+    kind = pa.from_numpy_dtype(_dtype(feature).as_numpy_dtype)
+    return columns.rows(columns.values(tokens).cast(kind), columns.lengths(tokens))
+
+
+def _text_step(schema: Schema, texts: Features, copies: dict[str, str]) -> Step:
+    spec = schema.features(TOKENIZE)
+    spec |= {copy: spec[key] for copy, key in copies.items()}
+    for key, feature in texts.items():
+        shape = [*spec[key].shape, None]
+        kind = tf.TensorSpec if len(shape) == 1 else tf.RaggedTensorSpec
+        spec[key] = kind(shape, _dtype(feature))
+
+    def run(block: Block) -> Block:
+        old = block.features
+        new = {key: _encoded(old[key], feature) for key, feature in texts.items()}
+        return block.with_features(old | {copy: old[key] for copy, key in copies.items()} | new)
+
+    def in_graph(old: dict[str, Any]) -> dict[str, Any]:
+        new = {k: tf.cast(f.vocabulary._encode_graph(old[k]), _dtype(f)) for k, f in texts.items()}
+        return old | {copy: old[key] for copy, key in copies.items()} | new
+
+    return Step(TOKENIZE, schema.with_spec(spec), run, graph=lambda dataset: dataset.map(in_graph))
+
+
+def tokenize(
+    dataset: tf.data.Dataset,
+    output_features: Features,
+    copy_pretokenized: bool = True,
+    with_eos: bool = False,
+) -> tf.data.Dataset:
+    """Encodes the text of each output feature with its vocabulary.
+
+    Args:
+      dataset: Examples as dicts. Features that are not output features pass unchanged.
+      output_features: The task's.
+      copy_pretokenized: Whether to keep each text as `<key>_pretokenized`.
+      with_eos: Whether to do `append_eos` too.
+    """
+
+    def steps(schema: Schema) -> list[Step]:
+        found, schema = roles.prepared(schema, output_features)
+        own = {k: f for k, f in output_features.items() if k in schema.spec and not f.aligned_with}
+        coded = {k: f for k, f in own.items() if type(f.vocabulary) is not PassThroughVocabulary}
+        texts = {k: f for k, f in coded.items() if schema.spec[k].dtype == tf.string}
+        copies = {f"{key}_pretokenized": key for key in own if copy_pretokenized}
+        found.append(_text_step(schema, texts, copies))
+        # A user's vocabulary may encode what is not text. For ours, such values are tokens.
+        others = {
+            key: feature.vocabulary
+            for key, feature in coded.items()
+            if key not in texts and not type(feature.vocabulary).__module__.startswith("textmix.")
+        }
+
+        def encode(example: dict[str, Any]) -> dict[str, Any]:
+            return example | {key: others[key].encode_tf(example[key]) for key in others}
+
+        if others:
+            found.append(mapping.map_step(encode, found[-1].schema))
+        return found + (eos.append_steps(found[-1].schema, output_features) if with_eos else [])
+
+    return extending.extend(dataset, steps)
+
+
+def tokenize_and_append_eos(
+    dataset: tf.data.Dataset, output_features: Features, copy_pretokenized: bool = True
+) -> tf.data.Dataset:
+    """Does `tokenize`, then `append_eos`."""
+    return tokenize(dataset, output_features, copy_pretokenized, with_eos=True)
