@@ -1,0 +1,1 @@
+"""Evaluation: the evaluator, metrics and loggers."""
