@@ -146,18 +146,15 @@ def cut(listed: Sequence[files.File], names: Sequence[str]) -> list[Span]:
     return [span for run in runs for span in (run.in_parts() if run.size > large else run.whole())]
 
 
-def column_spans(file: files.File, name: str, start: int, stop: int) -> list[Span]:
-    """Returns spans of the rows `start:stop` of one binary column."""
+def column_spans(file: files.File, name: str, count: int) -> list[Span]:
+    """Returns spans of one binary column, which must have this many rows."""
 
-    def read(run: _Run, low: int, high: int) -> Iterator[pa.Array]:
-        for batch in spans.clipped(run.read(), low - run.first, high - run.first):
-            yield batch.column(name).cast(pa.large_binary())
+    def read(run: _Run) -> Iterator[pa.Array]:
+        return (batch.column(name).cast(pa.large_binary()) for batch in run.read())
 
-    found = []
-    for run in _runs(file, [name], PIECE_BYTES * storage.pieces_per_chunk([file])):
-        low, high = max(start, run.first), min(stop, run.first + run.count)
-        if low < high:
-            size = run.size * (high - low) // run.count
-            reader = functools.partial(read, run, low, high)
-            found.append(Span(file.path, reader, size, low, high - low))
-    return found
+    spans.check_count(file.path, metadata(file).num_rows, count)
+    runs = _runs(file, [name], PIECE_BYTES * storage.pieces_per_chunk([file]) * 3 // 4)
+    return [
+        Span(file.path, functools.partial(read, run), run.size, run.first, run.count)
+        for run in runs
+    ]

@@ -34,7 +34,12 @@ def as_patterns(split: str, patterns: Any) -> list[str]:
 class BadRecords:
     """Raises for a bad record, or lets it be skipped and logs the first one."""
 
-    def __init__(self, on_error: OnError = "raise", max_share: float = MAX_SKIPPED_SHARE):
+    def __init__(
+        self,
+        on_error: OnError = "raise",
+        max_share: float = MAX_SKIPPED_SHARE,
+        can_skip: bool = True,
+    ):
         if on_error not in ("raise", "skip"):
             raise TextmixError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
         if not isinstance(max_share, int | float) or not 0 <= max_share <= 1:
@@ -42,6 +47,7 @@ class BadRecords:
         self.skips = on_error == "skip"
         self.max_share = max_share
         self._logged = False
+        self._hint = ' Or pass on_error="skip" to count and skip such records.' * can_skip
 
     def handle(self, faults: Mapping[int, str], locate: Callable[[int], str]) -> int:
         """Takes what is wrong with each bad record, by position. Returns how many to skip."""
@@ -49,9 +55,7 @@ class BadRecords:
             first = min(faults)
             message = f"{locate(first)}: {faults[first]}"
             if not self.skips:
-                raise TextmixError(
-                    f'{message} Or pass on_error="skip" to count and skip such records.'
-                )
+                raise TextmixError(message + self._hint)
             self._logged = True
             logging.warning("Skipping bad records. The first is %s", message)
         return len(faults)

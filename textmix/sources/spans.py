@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from textmix.core.errors import TextmixError
 from textmix.sources import tables
 from textmix.sources.chunks import Chunk, Piece
 from textmix.sources.patterns import BadRecords
@@ -24,14 +25,14 @@ class Span:
       path: The file.
       read: Yields the rows, as Arrow arrays or batches.
       size: About how many bytes they take.
-      first: The index of the first in its file, or a function that finds it.
+      first: The index of the first in its file.
       count: How many there are, if known.
     """
 
     path: str
     read: Callable[[], Iterator[Any]]
     size: int
-    first: int | Callable[[], int] = 0
+    first: int = 0
     count: int | None = None
 
 
@@ -45,10 +46,41 @@ def clipped(batches: Iterable[Any], start: int, stop: int) -> Iterator[Any]:
             return
 
 
+def within(parts: Iterable[Span], start: int, stop: int) -> Iterator[Span]:
+    """Yields the rows `start:stop` of a file, from its spans, whose counts are known."""
+
+    def read(span: Span, low: int, high: int) -> Iterator[Any]:
+        return clipped(span.read(), low - span.first, high - span.first)
+
+    for span in parts:
+        count = span.count or 0
+        low, high = max(start, span.first), min(stop, span.first + count)
+        if low >= high:
+            continue
+        size, reader = span.size * (high - low) // count, functools.partial(read, span, low, high)
+        yield span if high - low == count else Span(span.path, reader, size, low, high - low)
+
+
+def check_count(path: str, found: int, stated: int | None) -> None:
+    if stated is not None and found != stated:
+        raise TextmixError(
+            f"{path} holds {found} records, but its dataset lists {stated}. Delete its folder "
+            "and prepare it again."
+        )
+
+
+def counted(read: Callable[[], Iterator[Any]], path: str, stated: int | None) -> Iterator[Any]:
+    """Yields a whole file's rows, and checks their number."""
+    found = 0
+    for rows in read():
+        found += len(rows)
+        yield rows
+    check_count(path, found, stated)
+
+
 def chunk(span: Span, decode: Decoder, bad: BadRecords, unit: str) -> Chunk:
     def where(before: int, index: int) -> str:
-        first = span.first() if callable(span.first) else span.first
-        return f"{span.path}, {unit} {first + before + index + 1}"
+        return f"{span.path}, {unit} {span.first + before + index + 1}"
 
     def read() -> Iterator[Piece]:
         before = 0

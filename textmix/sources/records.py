@@ -1,0 +1,160 @@
+"""Sources over TFRecord and ArrayRecord files."""
+
+import abc
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import tensorflow as tf
+
+from textmix.core import files, fingerprints, hazards
+from textmix.core.errors import TextmixError
+from textmix.sources import array_records, foreign, protos, spans, tfrecords
+from textmix.sources.chunks import Listing
+from textmix.sources.patterns import MAX_SKIPPED_SHARE, BadRecords, OnError, PatternSource
+from textmix.sources.spans import Span
+from textmix.sources.storage import Storage
+
+Reader = Callable[[Any], tf.data.Dataset]
+_FEATURES = (
+    tf.io.FixedLenFeature,
+    tf.io.FixedLenSequenceFeature,
+    tf.io.RaggedFeature,
+    tf.io.SparseFeature,
+    tf.io.VarLenFeature,
+)
+
+
+class _RecordSource(PatternSource):
+    """Files of serialized records. Their first bytes tell ArrayRecord from TFRecord."""
+
+    _reader_cls: Reader
+    _storage: Storage
+    _bad: BadRecords
+
+    @abc.abstractmethod
+    def _parser(self) -> tuple[protos.Parser, Any]:
+        """Returns the parser, and the code or values that identify it."""
+
+    def _read_with_class(self, path: str) -> Iterator[pa.Array]:
+        try:
+            yield from foreign.pieces(self._reader_cls(tf.constant(path)))
+        except TextmixError as error:
+            raise TextmixError(f"{path}: {error}") from error
+
+    def _spans(self, found: Sequence[files.File]) -> list[list[Span]]:
+        if self._reader_cls is not tf.data.TFRecordDataset:
+            read = self._read_with_class
+            return [[Span(f.path, functools.partial(read, f.path), f.size)] for f in found]
+        if array_records.is_array_record(found[0]):
+            return array_records.cut(found)
+        return tfrecords.cut(found, self._storage)
+
+    def _list(self, split: str) -> Listing:
+        found, (parser, identity) = self._files(split), self._parser()
+        reasons = [parser.hazard]
+        if self._reader_cls is not tf.data.TFRecordDataset:
+            sample = self._reader_cls(tf.constant(found[0].path))
+            if sample.element_spec != protos.RECORD:
+                raise TextmixError(f"reader_cls must give strings, not {sample.element_spec}.")
+            reasons.append(hazards.examine(sample).disorder)
+            identity = [identity, self._reader_cls]
+        parts = [span for of_file in self._spans(found) for span in of_file]
+        return Listing(
+            parser.spec,
+            [spans.chunk(span, parser, self._bad, "record") for span in parts],
+            found,
+            fingerprints.digest(["records", identity, self._bad.skips]),
+            self._bad.max_share,
+            [reason for reason in reasons if reason],
+        )
+
+
+class TFExampleDataSource(_RecordSource):
+    """Reads `tf.train.Example`s from TFRecord files, plain or compressed, or ArrayRecord files.
+
+    Args:
+      split_to_filepattern: For each split, a path, a pattern or a list of them.
+      feature_description: What `tf.io.parse_single_example` takes.
+      reader_cls: Makes a dataset of records from a path, for another format.
+      num_input_examples: The number of examples in each split. By default they are counted.
+      caching_permitted: Whether tasks over this source may be cached.
+      file_shuffle_buffer_size: Changes nothing.
+      cycle_length: Changes nothing.
+      block_length: Changes nothing.
+      performs_internal_shuffling: Whether `reader_cls` shuffles the records itself.
+      compression_type: "GZIP", "ZLIB", "ZSTD", "BZ2", "XZ" or "". By default, the file's ending.
+      buffer_size: How many bytes to fetch at a time.
+      on_error: "skip" counts and skips the records that do not fit the description.
+      max_skipped_share: The share of skipped records past which reading stops.
+    """
+
+    def __init__(
+        self,
+        split_to_filepattern: Mapping[str, files.Patterns],
+        feature_description: Mapping[str, Any],
+        reader_cls: Reader = tf.data.TFRecordDataset,
+        num_input_examples: Mapping[str, int] | None = None,
+        caching_permitted: bool = True,
+        file_shuffle_buffer_size: int | None = None,
+        cycle_length: int = 16,
+        block_length: int = 16,
+        performs_internal_shuffling: bool = False,
+        *,
+        compression_type: str | None = None,
+        buffer_size: int | None = None,
+        on_error: OnError = "raise",
+        max_skipped_share: float = MAX_SKIPPED_SHARE,
+    ):
+        super().__init__(
+            split_to_filepattern, num_input_examples, caching_permitted, performs_internal_shuffling
+        )
+        given = feature_description.values() if isinstance(feature_description, Mapping) else ()
+        if not given or not all(isinstance(feature, _FEATURES) for feature in given):
+            raise TextmixError(
+                "feature_description must be a dict such as "
+                f"{{'text': tf.io.FixedLenFeature([], tf.string)}}, not {feature_description!r}."
+            )
+        self.feature_description = dict(feature_description)
+        self._reader_cls = reader_cls
+        self._storage = Storage(compression_type, buffer_size)
+        self._bad = BadRecords(on_error, max_skipped_share)
+
+    def _parser(self) -> tuple[protos.Parser, Any]:
+        described = {k: (type(v).__name__, v) for k, v in self.feature_description.items()}
+        return protos.examples(self.feature_description), described
+
+
+class ProtoDataSource(_RecordSource):
+    """Reads records of any kind, and decodes each with `decode_proto_fn(record)`.
+
+    The other arguments are those of `TFExampleDataSource`.
+    """
+
+    def __init__(
+        self,
+        split_to_filepattern: Mapping[str, files.Patterns],
+        decode_proto_fn: Callable[[tf.Tensor], Any],
+        reader_cls: Reader = tf.data.TFRecordDataset,
+        num_input_examples: Mapping[str, int] | None = None,
+        caching_permitted: bool = True,
+        file_shuffle_buffer_size: int | None = None,
+        cycle_length: int = 16,
+        block_length: int = 16,
+        *,
+        compression_type: str | None = None,
+        buffer_size: int | None = None,
+        on_error: OnError = "raise",
+        max_skipped_share: float = MAX_SKIPPED_SHARE,
+    ):
+        super().__init__(split_to_filepattern, num_input_examples, caching_permitted)
+        if not callable(decode_proto_fn):
+            raise TextmixError(f"decode_proto_fn must be a function, not {decode_proto_fn!r}.")
+        self._decode_proto_fn = decode_proto_fn
+        self._reader_cls = reader_cls
+        self._storage = Storage(compression_type, buffer_size)
+        self._bad = BadRecords(on_error, max_skipped_share)
+
+    def _parser(self) -> tuple[protos.Parser, Any]:
+        return protos.one_by_one(self._decode_proto_fn), self._decode_proto_fn
