@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
 
-from textmix.core import files, wire
+from textmix.core import wire
+from textmix.core.files import File
 
 # About how much a piece holds. Chunks and pieces decide the order of shuffled data, so a change
 # to how a source cuts them needs a new version of the loader's state.
@@ -69,7 +70,7 @@ class Listing:
 
     spec: wire.Spec
     chunks: Sequence[Chunk]
-    files: Sequence[files.File] = ()
+    files: Sequence[File] = ()
     identity: str = ""
     max_skipped_share: float = 1.0
     hazards: Sequence[str] = ()
