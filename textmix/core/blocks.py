@@ -24,6 +24,8 @@ class Count(enum.IntEnum):
     OVERLONG = 5
     READ = 6
     PASSES = 7
+    PLACED = 8  # Tokens in rows,
+    ROOM = 9  # and the size of those rows.
 
 
 NO_TALLY = np.zeros((0, 4), np.int64)
@@ -112,7 +114,7 @@ class Block:
     def permuted(self, order: np.ndarray) -> "Block":
         owners = np.empty_like(order)
         owners[order] = np.arange(len(order))
-        return self.regrouped(self.data.take(order), order, owners)
+        return self.regrouped(columns.take(self.data, order), order, owners)
 
     def filtered(self, keep: np.ndarray, reason: Count) -> "Block":
         """Returns the examples to keep, and tallies the others."""
@@ -120,7 +122,7 @@ class Block:
             return self
         kept = np.flatnonzero(keep)
         owners = np.cumsum(keep) - keep
-        return self.counting(reason, ~keep).regrouped(self.data.take(kept), kept, owners)
+        return self.counting(reason, ~keep).regrouped(columns.take(self.data, kept), kept, owners)
 
     def split(self, at: int) -> tuple["Block", "Block"]:
         """Returns the examples before an index, and the rest."""

@@ -20,7 +20,7 @@ def call_python(fn: Callable[..., Any], inputs: Sequence[Any], dtypes: Any) -> A
     # which a loop body or a nested function may outlive.
     graph = tf.compat.v1.get_default_graph()
     while graph.building_function:
-        vars(graph).setdefault("textmix_callbacks", []).append(callback)
+        graph.textmix_callbacks = [*getattr(graph, "textmix_callbacks", ()), callback]
         graph = graph.outer_graph
     return tf.numpy_function(callback, inputs, dtypes, stateful=False)
 

@@ -4,7 +4,7 @@ Strings are `large_binary`, each dimension of a tensor is a `large_list`, and a 
 whose fields are sorted by name.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -119,6 +119,44 @@ def runs(flat: pa.Array, starts: np.ndarray, sizes: np.ndarray) -> pa.Array:
     source, edges = to_numpy(flat), offsets_of(sizes)
     out = np.empty(edges[-1], source.dtype)
     copy(source, starts, sizes, out, edges[:-1])
+    return pa.LargeListArray.from_arrays(edges, from_numpy(out))
+
+
+def _holds_numbers(column: pa.Array) -> bool:
+    kind = column.type.value_type if pa.types.is_large_list(column.type) else pa.null()
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind)
+
+
+def take(column: pa.Array, indices: np.ndarray) -> pa.Array:
+    """Returns these rows. Arrow's own `take` would copy a list one value at a time."""
+    if pa.types.is_struct(column.type):
+        return struct({key: take(c, indices) for key, c in fields(column).items()}, len(indices))
+    if not _holds_numbers(column):
+        return column.take(indices)
+    edges = offsets(column)
+    starts = edges[indices]
+    return runs(column.values, starts, edges[indices + 1] - starts)
+
+
+def gather(parts: Sequence[pa.Array], rows_of: Sequence[np.ndarray], slots: np.ndarray) -> pa.Array:
+    """Takes rows from several columns. Laid end to end, they go to the places in `slots`."""
+    if pa.types.is_struct(parts[0].type):
+        keys = [field.name for field in parts[0].type]
+        found = {key: gather([part.field(key) for part in parts], rows_of, slots) for key in keys}
+        return struct(found, len(slots))
+    if not _holds_numbers(parts[0]):
+        taken = [part.take(chosen) for part, chosen in zip(parts, rows_of, strict=True)]
+        return pa.concat_arrays(taken).take(np.argsort(slots))
+    pairs = list(zip(map(offsets, parts), rows_of, strict=True))
+    starts = np.concatenate([edges[chosen] for edges, chosen in pairs])
+    counts = np.concatenate([edges[chosen + 1] for edges, chosen in pairs]) - starts
+    ordered = np.empty_like(counts)
+    ordered[slots] = counts
+    edges, first = offsets_of(ordered), 0
+    out, targets = np.empty(edges[-1], parts[0].type.value_type.to_pandas_dtype()), edges[slots]
+    for part, chosen in zip(parts, rows_of, strict=True):
+        span = slice(first, first := first + len(chosen))
+        copy(to_numpy(part.values), starts[span], counts[span], out, targets[span])
     return pa.LargeListArray.from_arrays(edges, from_numpy(out))
 
 

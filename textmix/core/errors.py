@@ -10,6 +10,10 @@ class TextmixError(ValueError):
     """A mistake in a definition, an argument or the data. The message gives the remedy."""
 
 
+class Barren(TextmixError):
+    """An endless stream has no example to give."""
+
+
 def choices(name: object, known: Iterable[object], what: str) -> str:
     """Returns a sentence that offers the known names nearest to a wrong one."""
     names = sorted(map(str, known))

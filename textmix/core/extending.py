@@ -1,5 +1,6 @@
 """Adds steps to a dataset: the one path behind every public `Dataset -> Dataset` function."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -121,4 +122,7 @@ def through(plan: Plan, fn: Callable[[tf.data.Dataset], tf.data.Dataset]) -> Pla
     """Returns the plan after a `Dataset -> Dataset` function, on blocks if it allows that."""
     if (transforms := record(fn, plan.schema)) is not None:
         return plan.then(*transforms)
-    return plan_of(fn(bridge.as_dataset(plan)))
+    after = plan_of(fn(bridge.as_dataset(plan)))
+    return dataclasses.replace(
+        plan, start=after.open, steps=(), schema=after.schema, hazards=after.hazards, locate=None
+    )

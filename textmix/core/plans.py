@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from textmix.core import threads, wire
-from textmix.core.blocks import PLACE, Block
-from textmix.core.errors import TextmixError, choices
+from textmix.core.blocks import PLACE, TASK, Block, Count
+from textmix.core.errors import Barren, TextmixError, choices
 from textmix.core.streams import Opener, State, Stream
 
 
@@ -100,24 +100,30 @@ class Plan:
       schema: That of the examples after `steps`.
       steps: What is still to be done to each block.
       label: Starts each error message, such as "Task 'a', split 'train': ".
-      locate: Says where in the source an example's place is.
+      locate: Says where an example is, from its task's index and its place.
       share: The part of the whole pipeline's work that this stream does.
       hazards: Why the stream cannot be resumed exactly, if it cannot.
       tasks: The names that the task indices in blocks stand for.
       batch_size: Set if every block is a whole number of batches.
       per_example: Whether `start` reads a `tf.data.Dataset`, one example at a time.
+      endless: Whether the stream repeats for ever.
+      facts: Gives each thing that decides the examples, by name, for a saved state.
+      sizes: Gives how many examples a pass over each task reads, or None if that is unknown.
     """
 
     start: Opener
     schema: Schema
     steps: tuple[Step, ...] = ()
     label: str = ""
-    locate: Callable[[int], str] | None = None
+    locate: Callable[[int, int], str] | None = None
     share: float = 1.0
     hazards: tuple[str, ...] = ()
     tasks: tuple[str, ...] = ()
     batch_size: int | None = None
     per_example: bool = False
+    endless: bool = False
+    facts: Mapping[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)
+    sizes: Mapping[str, Callable[[], int | None]] = dataclasses.field(default_factory=dict)
 
     def then(self, *transforms: Transform) -> "Plan":
         plan = self
@@ -139,7 +145,25 @@ class Plan:
         if not self.steps:
             return self.start(state)
         jobs = ((functools.partial(self._run, block), after) for block, after in self.start(state))
-        return threads.in_parallel(jobs, threads.lookahead(self.share))
+        stream = threads.in_parallel(jobs, threads.lookahead(self.share))
+        return self._watched(stream) if self.endless else stream
+
+    def _watched(self, stream: Stream) -> Stream:
+        """Raises, where steps that drop every example would else spin for ever."""
+        passes = dropped = 0
+        for block, after in stream:
+            if len(block):
+                passes = dropped = 0
+            else:
+                kinds, amounts = block.tally[:, 2], block.tally[:, 3]
+                passes += amounts[kinds == Count.PASSES].sum()
+                dropped += amounts[(kinds == Count.FILTERED) | (kinds == Count.OVERLONG)].sum()
+            if passes >= (2 if dropped >= 10_000 else 1000):
+                raise Barren(
+                    f"{self.label}every example is dropped, so it cannot repeat endlessly. Check "
+                    f"its filters and lengths. The steps are {[s.name for s in self.steps]}."
+                )
+            yield block, after
 
     def _run(self, block: Block) -> Block:
         for step in self.steps:
@@ -162,7 +186,8 @@ class Plan:
                     break
             else:
                 break
-        where = self.locate(block.meta[0, PLACE]) if self.locate and len(block) == 1 else ""
+        known = self.locate if len(block) == 1 else None
+        where = known(int(block.meta[0, TASK]), int(block.meta[0, PLACE])) if known else ""
         place = f"{where}: " if where else ""
         return TextmixError(f"{self.label}{place}step {step.name!r} failed: {describe(error)}")
 

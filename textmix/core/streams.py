@@ -120,13 +120,21 @@ class Cursor:
             yield blocks.concatenate(left), self.state
 
 
+def _scale(share: float) -> float:
+    return min(1.0, max(4 * share, 1 / 128))
+
+
+def block_rows(share: float, row_bytes: float = 1.0) -> int:
+    """Returns how many rows of a size suit a stream with this share of the work."""
+    return max(1, int(_scale(share) * min(BLOCK_ROWS, BLOCK_BYTES / max(row_bytes, 1.0))))
+
+
 def resized(opener: Opener, share: float, max_rows: int = 1 << 30) -> Opener:
     """Cuts and joins blocks to the size that suits a stream with this share of the work."""
 
     def stream(state: State) -> Stream:
-        scale = min(1.0, max(4 * share, 1 / 128))
-        cursor, size = Cursor(opener, state), max(1, min(int(BLOCK_ROWS * scale), max_rows))
-        while count := cursor.fitting(size, max(1, int(BLOCK_BYTES * scale))):
+        cursor, size = Cursor(opener, state), min(block_rows(share), max_rows)
+        while count := cursor.fitting(size, max(1, int(BLOCK_BYTES * _scale(share)))):
             yield cursor.take(count), cursor.state
         yield from cursor.ending()
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from textmix.core import columns, trimming
-from textmix.core.blocks import Block
+from textmix.core.blocks import Block, Count
 from textmix.core.compiled import compiled
 from textmix.core.errors import TextmixError
 from textmix.core.plans import Role, Schema
@@ -93,4 +93,7 @@ class Filler:
                 found[key] = self._filled(key, block[key], placed, sizes, targets)
         origins, owners = np.zeros(count, np.int64), np.zeros(len(block), np.int64)
         origins[placed.rows], owners[placed.examples] = placed.examples, placed.rows
-        return block.regrouped(columns.struct(found, count), origins, owners)
+        rows = block.regrouped(columns.struct(found, count), origins, owners)
+        tokens = np.bincount(placed.rows, placed.sizes[:, : len(self.leaders)].sum(axis=1))
+        room = sum(self._lengths[key] for key in self.leaders)
+        return rows.counting(Count.PLACED, tokens.astype(np.int64)).counting(Count.ROOM, room)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from absl import logging
 
 from textmix.core import blocks, columns, streams, trimming, wire
-from textmix.core.blocks import Block
+from textmix.core.blocks import Block, Count
 from textmix.core.errors import TextmixError
 from textmix.core.plans import Schema, Stage, Step, Transform
 from textmix.core.streams import Cursor, Opener, State, Stream
@@ -59,10 +59,14 @@ def pad_steps(schema: Schema, lengths: trimming.Lengths) -> list[Transform]:
         limits, known = trimming.limits_of(key, length), spec[key].shape.as_list()
         shapes[key] = [n or known[axis] for axis, n in enumerate(limits)] + known[len(limits) :]
         spec[key] = tf.TensorSpec(shapes[key], spec[key].dtype)
+    leaders = trimming.leaders(schema, lengths)
     pads = {key: filler(spec[key], schema.roles.get(key)) for key in shapes}
 
     def run(block: Block) -> Block:
         found = {key: _padded(block[key], shape, pads[key]) for key, shape in shapes.items()}
+        tokens = sum(columns.lengths(block[key]) for key in leaders)
+        room = sum(columns.lengths(found[key]) for key in leaders)
+        block = block.counting(Count.PLACED, tokens).counting(Count.ROOM, room)
         return block.with_features(block.features | found)
 
     return [trim, bounded(trim.schema, lengths), Step("pad", schema.with_spec(spec), run)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from textmix.core import bridge, seeds
+from textmix.core import bridge, files, fingerprints, seeds
 from textmix.core.errors import TextmixError, choices
 from textmix.core.functions import parameters
 from textmix.core.shards import WHOLE, ShardInfo
@@ -107,6 +107,17 @@ class DataSource(abc.ABC):
         """Returns the code and values that make a split that has no listing."""
         return self
 
+    def _contents(self, split: str) -> tuple[Sequence[files.File], str]:
+        """Returns the files that hold a split, and a digest of all else that decides its data."""
+        if listing := self._listing(split):
+            return listing.files, listing.identity
+        found, constants = foreign.contents(self._plain(split))
+        return found, fingerprints.digest([self._identity(split), constants])
+
+    def _plain(self, split: str) -> tf.data.Dataset:
+        """Returns the user's own dataset for a split that has no listing, unshuffled."""
+        return self.get_dataset(split=split, shuffle=False, seed=0, shard_info=None)
+
 
 class EngineSource(DataSource):
     """A source of ours, whose `get_dataset` is the engine reading `_own_pass`."""
@@ -137,7 +148,7 @@ class EngineSource(DataSource):
         self._check_split(split)
         reading = Reading(split, shuffle, seeds.or_random(seed), shard_info or WHOLE)
         once = passes.shuffled(self._own_pass(reading), reading)
-        return bridge.as_dataset(passes.repeated(once, reading, epochs=1))
+        return bridge.as_dataset(passes.repeated(once, reading))
 
 
 class ChunkedSource(EngineSource):

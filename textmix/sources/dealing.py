@@ -112,7 +112,7 @@ def parts_pass(listing: Listing, parts: list[Part], reading: Reading) -> Pass:
     mixing = reading.shuffle and not reading.in_file_order
     width = max(1, reading.pool_bytes >> 20) if mixing else 1
 
-    def locate(place: int) -> str:
+    def locate(task: int, place: int) -> str:
         chunk, record = divmod(int(place), 1 << _RECORD_BITS)
         return listing.chunks[chunk].locate(record)
 

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+import hashlib
 import itertools
+import os
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from textmix.core import bridge, hazards, seeds
+from textmix.core import bridge, files, fingerprints, hazards, seeds
 from textmix.core.blocks import Block
 from textmix.core.errors import TextmixError
 from textmix.core.iterators import PIECE_ROWS, Pieces
@@ -24,6 +26,26 @@ _TINY_PIECES = 4  # A source that ends within these is held in memory after its 
 def pieces(dataset: tf.data.Dataset) -> Iterator[pa.Array]:
     """Yields a dataset's examples as columns."""
     return (column for column, _ in Pieces(dataset, share=0.0).read())
+
+
+def contents(dataset: tf.data.Dataset) -> tuple[list[files.File], str]:
+    """Returns the local files that a dataset names, and a digest of the data that it holds."""
+    graph = tf.compat.v1.GraphDef.FromString(
+        dataset._as_serialized_graph(
+            external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
+        ).numpy()
+    )
+    inner = [node for function in graph.library.function for node in function.node_def]
+    paths, held = set(), []
+    for node in (node for node in (*graph.node, *inner) if node.op == "Const"):
+        tensor = node.attr["value"].tensor
+        texts = [os.fsdecode(text) for text in tensor.string_val[:1]]
+        if texts and not files.is_remote(texts[0]) and os.path.isfile(texts[0]):
+            paths.update(map(os.fsdecode, tensor.string_val))
+        elif tensor.tensor_content or len(tensor.string_val) > 1:  # Scalars may be seeds.
+            held.append(hashlib.sha256(tensor.SerializeToString()).hexdigest())
+    found = [file for path in sorted(paths) if os.path.isfile(path) for file in files.match(path)]
+    return found, fingerprints.digest(sorted(held))
 
 
 class _Pipeline:
@@ -47,7 +69,7 @@ def _pass(
         with seeds.map_seed_manager(reading.order_seed("stage", stage, epoch)):
             pipeline = _Pipeline(build, epoch, label)
             reusable = not pipeline.findings.seeds and not seeds.seeds_taken()
-        return pipeline, Pieces(pipeline.dataset, reading.share, label), reusable
+        return pipeline, Pieces(pipeline.dataset, reading.load, label), reusable
 
     spare = [make(0)]
     findings, schema = spare[0][0].findings, Schema(spare[0][1].spec)

@@ -37,12 +37,15 @@ class FunctionDataSource(EngineSource):
             )
         self._dataset_fn = dataset_fn
 
-    def _own_pass(self, reading: Reading) -> Pass:
-        def make(shuffle: bool, seed: int) -> tf.data.Dataset:
-            options = {"seed": seed} if "seed" in parameters(self._dataset_fn) else {}
-            return self._dataset_fn(split=reading.split, shuffle_files=shuffle, **options)
+    def _make(self, split: str, shuffle: bool, seed: int) -> tf.data.Dataset:
+        options = {"seed": seed} if "seed" in parameters(self._dataset_fn) else {}
+        return self._dataset_fn(split=split, shuffle_files=shuffle, **options)
 
-        return foreign.source_pass(make, reading)
+    def _own_pass(self, reading: Reading) -> Pass:
+        return foreign.source_pass(functools.partial(self._make, reading.split), reading)
+
+    def _plain(self, split: str) -> tf.data.Dataset:
+        return super()._plain(split) if self._is_overridden() else self._make(split, False, 0)
 
     def _identity(self, split: str) -> Any:
         return self if self._is_overridden() else self._dataset_fn

@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, TypeVar
 
 from textmix.core import blocks, columns, seeds, streams, wire
 from textmix.core.blocks import Block, Count
+from textmix.core.errors import Barren
 from textmix.core.plans import Plan
 from textmix.core.shards import WHOLE, ShardInfo
 from textmix.core.streams import State, Stream
@@ -21,11 +22,16 @@ class Reading:
 
     Attributes:
       split, shuffle, seed, shard, sequence_length, use_cached: As the user gave them.
+      epochs: How many passes to make. None is endless.
+      trims: Whether the task trims its output features to `sequence_length`.
+      keep: The features that are wanted beside the output features. None wants all.
       task: The task's name, and `index` its number in the blocks.
       share: The task's part of the pipeline's work.
+      lanes: How many such pipelines this process runs. It never changes a result.
       buffer: How many examples of a `tf.data.Dataset` a shuffle mixes, at least.
       in_file_order: Whether a later step may depend on the order within a file.
       counting: Whether to tally each example, for a loader's statistics.
+      blank: Whether only lengths matter, so that a cache's tokens need not be read.
       memo: Work that the lanes of one loader share.
     """
 
@@ -35,17 +41,27 @@ class Reading:
     shard: ShardInfo = WHOLE
     sequence_length: Mapping[str, int] | None = None
     use_cached: bool = False
+    epochs: int | None = 1
+    trims: bool = True
+    keep: Collection[str] | None = None
     task: str = ""
     index: int = 0
     share: float = 1.0
-    buffer: int = 1000
+    lanes: int = 1
+    buffer: int | None = None
     in_file_order: bool = False
     counting: bool = False
+    blank: bool = False
     memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     @property
     def label(self) -> str:
         return f"Task {self.task!r}, split {self.split!r}: " if self.task else ""
+
+    @property
+    def load(self) -> float:
+        """The task's part of the whole process's work."""
+        return self.share / self.lanes
 
     @property
     def pool_bytes(self) -> int:
@@ -65,7 +81,7 @@ class Reading:
 
     def plan(self, start: streams.Opener, schema: Any, **fields: Any) -> Plan:
         tasks = (self.task,) if self.task else ()
-        return Plan(start, schema, label=self.label, share=self.share, tasks=tasks, **fields)
+        return Plan(start, schema, label=self.label, share=self.load, tasks=tasks, **fields)
 
 
 def shuffled(source: Pass, reading: Reading) -> Pass:
@@ -78,7 +94,7 @@ def shuffled(source: Pass, reading: Reading) -> Pass:
 
     def epoch_plan(epoch: int) -> Plan:
         plan = source(epoch)
-        max_rows = 8 * reading.buffer if plan.per_example else 1 << 20
+        max_rows = 8 * (reading.buffer or 1000) if plan.per_example else 1 << 20
 
         def pools(state: State) -> Stream:
             number, before = state or (0, None)
@@ -100,9 +116,9 @@ def shuffled(source: Pass, reading: Reading) -> Pass:
     return epoch_plan
 
 
-def repeated(source: Pass, reading: Reading, epochs: int | None) -> Plan:
-    """Strings epochs together, in blocks of the right size. An empty epoch ends an endless run."""
-    first = source(0)
+def repeated(source: Pass, reading: Reading, row_bytes: float = 1.0) -> Plan:
+    """Strings epochs together, in blocks that suit rows which will grow to `row_bytes`."""
+    first, epochs = source(0), reading.epochs
 
     def stream(state: State) -> Stream:
         start, within = state or (0, None)
@@ -113,8 +129,12 @@ def repeated(source: Pass, reading: Reading, epochs: int | None) -> Plan:
                 found = found or len(block) > 0
                 yield block.counting(Count.READ, int(reading.counting)), [epoch, after]
             if epochs is None and not found:
-                return
+                raise Barren(
+                    f"{reading.label}it has no examples, so it cannot repeat endlessly. Check its "
+                    "files and filters, or leave it out of the mixture."
+                )
             yield nothing.noting(reading.index, Count.PASSES, 1), [epoch + 1, None]
             within = None
 
-    return dataclasses.replace(first, start=streams.resized(stream, reading.share), steps=())
+    start = streams.resized(stream, reading.load, streams.block_rows(reading.load, row_bytes))
+    return dataclasses.replace(first, start=start, steps=(), endless=epochs is None)

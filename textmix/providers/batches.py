@@ -1,0 +1,102 @@
+"""The main call: from a name to examples, model features or batches."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from textmix.converters.base import FeatureConverter
+from textmix.converters.rows import RowConverter
+from textmix.core import bridge, extending
+from textmix.core.errors import TextmixError, check_positive
+from textmix.core.plans import Plan
+from textmix.core.shards import ShardInfo
+from textmix.packing import packer, padding
+from textmix.packing.options import Packing, truncates
+from textmix.providers import base
+from textmix.providers.mixture import Mixture
+from textmix.providers.task import Task
+from textmix.sources.passes import Reading
+
+
+def is_ready_converter(converter: FeatureConverter | None) -> bool:
+    return converter is None or type(converter).__module__.startswith("textmix.")
+
+
+def _packed(plan: Plan, provider: Any, lengths: Mapping[str, int]) -> Plan:
+    features = {k: f for k, f in provider.output_features.items() if k in plan.schema.spec}
+    if lacking := [k for k, f in features.items() if k not in lengths and not f.aligned_with]:
+        raise TextmixError(f"Batches have fixed shapes, so sequence_length must name {lacking}.")
+    own = {key: length for key, length in lengths.items() if key in features}
+    return plan.then(*packer.pack_steps(plan.schema, own, Packing()))
+
+
+def rows_plan(provider: Any, reading: Reading, converter: FeatureConverter | None) -> Plan:
+    """Returns the plan of a provider's model features, or else of its own features, packed."""
+    if converter is not None and not isinstance(converter, FeatureConverter):
+        raise TextmixError(
+            "feature_converter must be a converter, such as textmix.LMFeatureConverter(), not "
+            f"{converter!r}."
+        )
+    keep: Any = () if converter is None else None
+    if converter and is_ready_converter(converter) and isinstance(converter, RowConverter):
+        keep = [*converter.TASK_FEATURES, *converter._passthrough_features]
+    elif converter and isinstance(provider, Mixture):
+        keep = list(getattr(converter, "_passthrough_features", ()))
+    packing = getattr(converter, "_packing", None)
+    trims = reading.trims and (packing is None or truncates(packing))
+    plan = base.plan_for(provider, dataclasses.replace(reading, keep=keep, trims=trims))
+    lengths = reading.sequence_length
+    try:
+        if converter is None:
+            return _packed(plan, provider, lengths or {})
+        return extending.through(plan, lambda dataset: converter(dataset, lengths))  # type: ignore[arg-type]
+    except TextmixError as error:
+        raise TextmixError(plan.label + str(error)) from error
+
+
+def batched(plan: Plan, batch_size: int | None, drop_remainder: bool) -> tf.data.Dataset:
+    if batch_size is None:
+        return bridge.as_dataset(plan)
+    check_positive("batch_size", batch_size)
+    plan = plan.then(padding.batch_stage(plan.schema, batch_size, drop_remainder))
+    return bridge.as_dataset(dataclasses.replace(plan, batch_size=batch_size))
+
+
+def get_dataset(
+    name: str | Task | Mixture,
+    split: str = "train",
+    *,
+    sequence_length: Mapping[str, int] | None = None,
+    feature_converter: FeatureConverter | None = None,
+    batch_size: int | None = None,
+    shuffle: bool = False,
+    seed: int | None = 0,
+    num_epochs: int | None = 1,
+    shard_info: ShardInfo | None = None,
+    use_cached: bool = False,
+    drop_remainder: bool = False,
+) -> tf.data.Dataset:
+    """Returns a task's or mixture's data. With no options: every example once, in order.
+
+    Args:
+      name: A registered name, a Task or a Mixture.
+      split: The split to read.
+      sequence_length: The most tokens of each feature. Longer examples are trimmed.
+      feature_converter: Makes the features that a model reads.
+      batch_size: Gives batches of fully static shape. Without a converter, the output features
+        are packed as by `trim_and_pack_dataset`.
+      shuffle: Whether to shuffle, anew in each epoch.
+      seed: Fixes the order and every random step. With None they are drawn afresh.
+      num_epochs: How many times each example comes. None is endless.
+      shard_info: This host's part of the data.
+      use_cached: Whether to read the tasks' caches.
+      drop_remainder: Whether to drop a last short batch, not fill it with rows of padding.
+    """
+    provider = base.find(name)
+    options = {"use_cached": use_cached, "shuffle": shuffle}
+    reading = base.request(split, sequence_length, seed, shard_info, num_epochs, **options)
+    if feature_converter is None and batch_size is None:
+        return bridge.as_dataset(base.plan_for(provider, reading))
+    return batched(rows_plan(provider, reading, feature_converter), batch_size, drop_remainder)
