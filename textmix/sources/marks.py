@@ -80,7 +80,7 @@ class Marks:
         with self._lock:
             if self._done or enough():
                 return
-            parts = storage.Storage().parts(self._file, self._offsets[0])
+            parts = storage.Storage("").parts(self._file, self._offsets[0])
             scan, self._scan = self._scan, None  # A scan that fails starts again.
             if scan is None:
                 scan = blocks(self._file.path, parts, self._framing)

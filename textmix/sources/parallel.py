@@ -139,7 +139,7 @@ class _Aligned:
                     yield columns.struct(named, len(together[0]))
 
         paths = " and ".join(text.file.path for text in self.texts.values())
-        return spans.chunk(spans.Span(paths, read, size, first), self._valid, self.bad, "line")
+        return spans.chunk(spans.Span(paths, read, size), self._valid, self.bad, "line", first)
 
     def _valid(self, rows: pa.Array) -> tuple[pa.Array, dict[int, str]]:
         faults = {

@@ -78,9 +78,13 @@ def counted(read: Callable[[], Iterator[Any]], path: str, stated: int | None) ->
     check_count(path, found, stated)
 
 
-def chunk(span: Span, decode: Decoder, bad: BadRecords, unit: str) -> Chunk:
+def chunk(
+    span: Span, decode: Decoder, bad: BadRecords, unit: str, shift: Callable[[], int] = int
+) -> Chunk:
+    """Returns a span's chunk. `shift` adds to `span.first` what only a scan can tell."""
+
     def where(before: int, index: int) -> str:
-        return f"{span.path}, {unit} {span.first + before + index + 1}"
+        return f"{span.path}, {unit} {span.first + shift() + before + index + 1}"
 
     def read() -> Iterator[Piece]:
         before = 0

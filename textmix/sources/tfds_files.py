@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tensorflow as tf
 import tensorflow_datasets as tfds
+from tensorflow_datasets.core import example_parser
 
 from textmix.core import columns, files, fingerprints
 from textmix.core.errors import TextmixError
@@ -48,7 +49,7 @@ def _parser(features: Any, decoders: Any) -> protos.Parser:
     if isinstance(decoders, tfds.decode.PartialDecoding):
         features, decoders = decoders.extract_features(features), decoders.decoders
     stored = features.get_serialized_info()
-    single = tfds.core.ExampleParser(stored)
+    single = example_parser.ExampleParser(stored)
     infos = tfds.core.utils.flatten_nest_dict(stored)
     flat = all(
         info.sequence_rank < 2 and (None not in info.shape or len(info.shape) == 1)

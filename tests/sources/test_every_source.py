@@ -1,0 +1,148 @@
+"""What every source over files promises: even shards, a good shuffle, resuming, remote paths."""
+
+import gzip
+import json
+
+import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import tensorflow as tf
+from array_record.python.array_record_module import ArrayRecordWriter
+
+import textmix
+from textmix import ShardInfo
+from textmix.sources import passes
+
+TEXT = {"text": tf.io.FixedLenFeature([], tf.string)}
+
+
+def write_lines(header, form, opener=open):
+    def write(path, texts):
+        with opener(path, "wt") as out:
+            out.write(header + "".join(form % text + "\n" for text in texts))
+
+    return write
+
+
+def write_records(open_writer):
+    def write(path, texts):
+        writer = open_writer(str(path))
+        for text in texts:
+            example = tf.train.Example()
+            example.features.feature["text"].bytes_list.value.append(text.encode())
+            writer.write(example.SerializeToString())
+        writer.close()
+
+    return write
+
+
+def examples(files):
+    return textmix.TFExampleDataSource(files, TEXT)
+
+
+FORMATS = {
+    "txt": (write_lines("", "%s"), textmix.TextLineDataSource),
+    "jsonl": (write_lines("", '{"text": "%s"}'), textmix.JsonlDataSource),
+    "jsonl.gz": (write_lines("", '{"text": "%s"}', gzip.open), textmix.JsonlDataSource),
+    "csv": (write_lines("id,text\n", '"1\n2",%s'), textmix.CsvDataSource),
+    "en": (
+        write_lines("", "%s"),
+        lambda files: textmix.ParallelTextDataSource({"train": {"text": files["train"]}}),
+    ),
+    "parquet": (
+        lambda path, texts: pq.write_table(pa.table({"text": texts}), path),
+        textmix.ParquetDataSource,
+    ),
+    "tfrecord": (write_records(tf.io.TFRecordWriter), examples),
+    "array_record": (
+        write_records(lambda path: ArrayRecordWriter(path, "group_size:1,uncompressed")),
+        examples,
+    ),
+}
+
+
+@pytest.fixture(params=FORMATS)
+def ending(request):
+    return request.param
+
+
+@pytest.fixture
+def numbered(tmp_path, ending):
+    """Returns a function that writes files of consecutive numbers, and gives their source."""
+
+    def source(*sizes, width=1):
+        for index, size in enumerate(sizes):
+            first = sum(sizes[:index])
+            texts = [f"{number:0{width}}" for number in range(first, first + size)]
+            FORMATS[ending][0](tmp_path / f"part-{index}.{ending}", texts)
+        return FORMATS[ending][1]({"train": tmp_path / f"part-*.{ending}"})
+
+    return source
+
+
+def numbers(rows):
+    return [int(row["text"] if isinstance(row, dict) else row) for row in rows]
+
+
+def test_two_files_on_three_unseeded_hosts_give_each_example_once(numbered, listed):
+    source = numbered(10, 10)
+    shards = [source.get_dataset("train", True, None, ShardInfo(n, 3)) for n in range(3)]
+    assert sorted(n for shard in shards for n in numbers(listed(shard))) == list(range(20))
+
+
+def test_three_files_of_ten_give_two_hosts_fifteen_each(numbered, read):
+    source = numbered(10, 10, 10)
+    shards = [numbers(read(source, shard=ShardInfo(index, 2))) for index in range(2)]
+    assert shards == [list(range(15)), list(range(15, 30))]
+
+
+def test_one_file_of_many_chunks_is_sharded_evenly(numbered, read):
+    source = numbered(3001, width=300)
+    shards = [numbers(read(source, shard=ShardInfo(index, 3))) for index in range(3)]
+    assert shards == [list(range(1001)), list(range(1001, 2001)), list(range(2001, 3001))]
+
+
+def test_a_sorted_file_is_mixed_from_the_first_example_on(numbered, ending):
+    """The pool holds a tenth of the file, so only reading its chunks out of order can pass."""
+    reading = passes.Reading("train", shuffle=True, seed=1, share=1 / 32)
+    plan = passes.shuffled(numbered(5000, width=4000)._pass(reading), reading)(0)
+    block, _ = next(plan.open())
+    first = numbers(block.data.to_pylist()[:200])
+    assert max(first) - min(first) > 2500
+
+
+def test_reading_resumes_after_any_block(numbered):
+    reading = passes.Reading("train", shuffle=True, seed=1, share=1 / 256)
+    source = numbered(2000, 1000, width=400)
+    plan = passes.shuffled(source._pass(reading), reading)(0)
+    whole = [(numbers(block.data.to_pylist()), state) for block, state in plan.open()]
+    assert len(whole) > 2
+    for index, (_, state) in enumerate(whole):
+        rest = [numbers(b.data.to_pylist()) for b, _ in plan.open(json.loads(json.dumps(state)))]
+        assert rest == [found for found, _ in whole[index + 1 :]]
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    """A bucket on an S3 server that runs in this process, on loopback."""
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    address = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    options = {"endpoint_url": address, "key": "test", "secret": "test"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setitem(fsspec.config.conf, "s3", options)
+        fsspec.filesystem("s3").mkdir("corpus")
+        yield "s3://corpus"
+    server.stop()
+
+
+def test_remote_files_give_what_local_ones_give(numbered, read, bucket, ending, tmp_path):
+    numbered(3000, 5, width=1000)
+    for path in tmp_path.glob("part-*"):
+        fsspec.filesystem("s3").pipe(f"{bucket}/{path.name}", path.read_bytes())
+    source = FORMATS[ending][1]({"train": f"{bucket}/part-?.{ending}"})
+    shards = [numbers(read(source, shard=ShardInfo(index, 2))) for index in range(2)]
+    assert shards == [list(range(1503)), list(range(1503, 3005))]
