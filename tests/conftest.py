@@ -23,8 +23,13 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def clean_slate(tmp_path_factory, monkeypatch):
-    """Gives each test its own home folder."""
+    """Gives each test its own home folder, empty registries and no cache directories."""
+    import textmix
+
     monkeypatch.setenv("TEXTMIX_HOME", str(tmp_path_factory.mktemp("home")))
+    textmix.set_global_cache_dirs([])
+    with textmix.testing.temporary_registry():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,9 @@ from textmix.packing.options import Packing
 Lengths = Mapping[str, int]
 
 
-def _length_step(schema: Schema, checks: dict[str, tuple[int, int]], strict: bool, label: str) -> Step:
+def _length_step(
+    schema: Schema, checks: dict[str, tuple[int, int]], strict: bool, label: str
+) -> Step:
     """Returns the step that checks each feature's (axis, length)."""
     spec = dict(schema.spec)
     for key, (axis, length) in checks.items() if strict else ():
@@ -130,7 +132,9 @@ class FeatureConverter(abc.ABC):
             for key, expected in expected_features.items():
                 spec = schema.feature(key, user)
                 weights = key.endswith("loss_weights") and spec.dtype.is_floating
-                if (spec.dtype != expected.dtype and not weights) or spec.shape.rank != expected.rank:
+                if (
+                    spec.dtype != expected.dtype and not weights
+                ) or spec.shape.rank != expected.rank:
                     raise TextmixError(
                         f"{user} needs {key!r} to be {expected.dtype.name} of rank "
                         f"{expected.rank}, not {spec.dtype.name} of rank {spec.shape.rank}."

@@ -136,7 +136,11 @@ class PrefixLMFeatureConverter(LMFeatureConverter):
         attention = shifting.cast(positions < features["inputs_width_add_pos"])
         widths = self._widths(dict.fromkeys(self._PARTS, 0))
         handed_on = {k: v for k, v in self._handed_on(features).items() if k not in widths}
-        return {**self._decoder(features, chosen), "decoder_causal_attention": attention, **handed_on}
+        return {
+            **self._decoder(features, chosen),
+            "decoder_causal_attention": attention,
+            **handed_on,
+        }
 
     def _convert_features(
         self, ds: tf.data.Dataset, task_feature_lengths: Lengths
@@ -146,7 +150,9 @@ class PrefixLMFeatureConverter(LMFeatureConverter):
             ds = ds.map(self._concat_and_add_masks)
         else:
             ds = extending.extend(ds, lambda schema: [self._join_step(schema)])
-        return super()._convert_features(ds, self._concat_task_feature_lengths(task_feature_lengths))
+        return super()._convert_features(
+            ds, self._concat_task_feature_lengths(task_feature_lengths)
+        )
 
     def get_model_feature_lengths(self, task_feature_lengths: Lengths) -> Lengths:
         length = sum(task_feature_lengths[key] for key in self._PARTS)

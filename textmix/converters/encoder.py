@@ -51,7 +51,10 @@ class EncDecFeatureConverter(RowConverter):
         }
 
     def get_model_feature_lengths(self, task_feature_lengths: Lengths) -> Lengths:
-        sides = {"encoder": task_feature_lengths["inputs"], "decoder": task_feature_lengths["targets"]}
+        sides = {
+            "encoder": task_feature_lengths["inputs"],
+            "decoder": task_feature_lengths["targets"],
+        }
         return self._lengths(sides, task_feature_lengths)
 
 

@@ -58,7 +58,9 @@ class PrePackedLMFeatureConverter(PassThroughFeatureConverter):
             return [plans.select(schema, self.BATCH_FEATURES)]
 
         lengths = dict.fromkeys(self.BATCH_FEATURES, self._length(task_feature_lengths))
-        return self._validate_dataset(extending.extend(ds, select), specs, lengths, True, "its input")
+        return self._validate_dataset(
+            extending.extend(ds, select), specs, lengths, True, "its input"
+        )
 
 
 class PrePackedPrefixLMFeatureConverter(PrePackedLMFeatureConverter):

@@ -70,7 +70,9 @@ class RowConverter(FeatureConverter):
         real = self._real(features, "targets")
         return {
             "decoder_target_tokens": targets,
-            "decoder_input_tokens": shifting.decoder_inputs(targets, segment_ids, self.bos_id, pad_id),
+            "decoder_input_tokens": shifting.decoder_inputs(
+                targets, segment_ids, self.bos_id, pad_id
+            ),
             "decoder_loss_weights": self._weights(features, "targets", real & chosen),
             **self._side(features, "decoder", "targets"),
         }
@@ -84,7 +86,11 @@ class RowConverter(FeatureConverter):
     def _lengths(self, lengths: Lengths, given: Lengths) -> dict[str, int]:
         """Returns model lengths, from the length of the encoder, of the decoder, or of both."""
         names = [*self.MODEL_FEATURES, *(self.PACKING_FEATURE_DTYPES if self.pack else ())]
-        found = {name: lengths[name.partition("_")[0]] for name in names if name.partition("_")[0] in lengths}
+        found = {
+            name: lengths[name.partition("_")[0]]
+            for name in names
+            if name.partition("_")[0] in lengths
+        }
         return found | {key: given[key] for key in self._passthrough_features if key in given}
 
     def _rows(self, ds: tf.data.Dataset, lengths: Lengths) -> tf.data.Dataset:

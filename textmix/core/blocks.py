@@ -26,6 +26,7 @@ class Count(enum.IntEnum):
     PASSES = 7
     PLACED = 8  # Tokens in rows,
     ROOM = 9  # and the size of those rows.
+    ROWS = 10  # Those that a loader gave, without its rows of padding.
 
 
 NO_TALLY = np.zeros((0, 4), np.int64)

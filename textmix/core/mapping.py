@@ -69,6 +69,8 @@ def _unbatched_spec(spec: Any) -> Any:
 class Traced:
     """A function traced on the leaves of an example, or of a batch."""
 
+    # Tracing for this executor keeps loops and branches in the form that it can run.
+    @tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
     def __init__(
         self, fn: Callable[..., Any], spec: wire.Spec, num_seeds: int = 0, batched: bool = False
     ):

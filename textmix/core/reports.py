@@ -32,6 +32,11 @@ class Reporter:
     def finish(self) -> None:
         self._log(self._totals > self._logged, "in all")
 
+    def losses(self) -> dict[str, int]:
+        """Returns the totals that are not 0, over all tasks, by kind."""
+        totals = self._totals.sum(axis=0)
+        return {kind.name.lower(): int(totals[kind]) for kind in _LOSSES if totals[kind]}
+
     def _log(self, due: np.ndarray, when: str) -> None:
         for kind, (level, what) in _LOSSES.items():
             for task in np.flatnonzero(due[:, kind]):

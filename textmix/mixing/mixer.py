@@ -100,11 +100,15 @@ def _windows(
             member.credit += earned
             weights = member.due(schedule)
             spent = float(weights.sum())
-            ran_out = member.credit - spent >= 0.5 and member.cursor.ready(len(weights) + 1) == len(weights)
+            ran_out = member.credit - spent >= 0.5 and member.cursor.ready(len(weights) + 1) == len(
+                weights
+            )
             span = member.credit if ran_out else spent
             offsets = 0.5
             if schedule.seed is not None:
-                offsets = seeds.uniform(np.arange(len(weights)), seeds.derive(schedule.seed, number, index))
+                offsets = seeds.uniform(
+                    np.arange(len(weights)), seeds.derive(schedule.seed, number, index)
+                )
             times.append((np.cumsum(weights) - weights * offsets) / max(span, 1))
             parts += member.cursor.parts(len(weights))
             member.credit -= spent

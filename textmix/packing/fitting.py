@@ -28,7 +28,10 @@ def strip_step(schema: Schema, keys: list[str]) -> Step:
         for key in keys:
             trimming.check_aligned(block, schema, key)
         for key, pad_id in pads.items():
-            flat, lengths = columns.to_numpy(columns.values(found[key])), columns.lengths(found[key])
+            flat, lengths = (
+                columns.to_numpy(columns.values(found[key])),
+                columns.lengths(found[key]),
+            )
             edges = columns.offsets_of(lengths)
             if not (flat[edges[1:][lengths > 0] - 1] == pad_id).any():
                 continue
@@ -84,7 +87,7 @@ def fit_steps(
             feature, example = np.argwhere(sizes > room)[0]
             raise TextmixError(
                 f"{leaders[feature]!r} has {sizes[feature, example]} tokens, but a row holds "
-                f'{room[feature, 0]}. Raise the length, or choose another Packing(overflow=...).'
+                f"{room[feature, 0]}. Raise the length, or choose another Packing(overflow=...)."
             )
         if packing.overflow == "drop":
             block, tokens = _dropped(block, long, tokens, Count.OVERLONG), tokens[~long]

@@ -90,7 +90,9 @@ def _agreed(plans: dict[str, Plan], features: roles.Features) -> Schema:
         if key in features and (leader := features[key].aligned_with) and is_loss_mask(key):
             for name, plan in plans.items():
                 if key not in plan.schema.spec and leader in plan.schema.spec:
-                    plans[name] = plan.then(_full_mask(plan.schema, key, leader, features[key].dtype))
+                    plans[name] = plan.then(
+                        _full_mask(plan.schema, key, leader, features[key].dtype)
+                    )
     known = {key: role for plan in plans.values() for key, role in plan.schema.roles.items()}
     return Schema({key: _common_spec(key, plans) for key in keys}, known)
 
@@ -98,7 +100,10 @@ def _agreed(plans: dict[str, Plan], features: roles.Features) -> Schema:
 def mixture_plan(
     mixture: "Mixture", rates: Mapping[int, Mapping[Any, float]], reading: Reading
 ) -> Plan:
-    label, features = f"Mixture {mixture.name!r}, split {reading.split!r}: ", mixture.output_features
+    label, features = (
+        f"Mixture {mixture.name!r}, split {reading.split!r}: ",
+        mixture.output_features,
+    )
     members = sorted({member for stage in rates.values() for member in stage}, key=lambda m: m.name)
     shares = np.array([[stage.get(member, 0.0) for member in members] for stage in rates.values()])
     shares /= shares.max(axis=1, keepdims=True)

@@ -89,7 +89,9 @@ def eos_warning(pipeline: Pipeline, features: Features, reading: Reading) -> lis
 
     def run(block: Block) -> Block:
         if next(calls) == 0 and (
-            keys := [k for k, eos_id in ids.items() if eos_id is None or lacks_eos(block, k, eos_id)]
+            keys := [
+                k for k, eos_id in ids.items() if eos_id is None or lacks_eos(block, k, eos_id)
+            ]
         ):
             logging.warning(
                 "%s%s has add_eos=True, but no step appends EOS. Add "

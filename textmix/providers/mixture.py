@@ -60,7 +60,9 @@ class Mixture(DatasetProviderBase):
             if rate_unit not in ("examples", "tokens"):
                 raise TextmixError(f"rate_unit must be 'examples' or 'tokens', not {rate_unit!r}.")
             if sample_fn and (stages or rate_unit == "tokens" or stop_on_empty_dataset):
-                raise TextmixError("a sample_fn does all the mixing. Drop it, or the other options.")
+                raise TextmixError(
+                    "a sample_fn does all the mixing. Drop it, or the other options."
+                )
             later = dict(stages or {})
             for point in later:
                 check_positive("The point at which a stage starts", point)

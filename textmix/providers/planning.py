@@ -22,7 +22,7 @@ def _origin(task: "Task", reading: Reading) -> tuple[Pipeline, Any, Any]:
     """Returns where the examples come from, with what gives their identity and their number."""
     if reading.use_cached:
         split = reading.once((task, "cache"), lambda: cached.open_split(task, reading.split))
-        return cached.pipeline(task, split, reading), split.identity, lambda: split.rows
+        return split.pipeline(task, reading), split.identity, lambda: split.stats["examples"]
     if task.requires_caching:
         raise TextmixError("it may only be read from its cache. Pass use_cached=True.")
     return (

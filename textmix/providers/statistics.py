@@ -49,7 +49,11 @@ def _characters(column: pa.Array) -> int:
 def _texts(schema: Schema) -> list[str]:
     spec = schema.spec if isinstance(schema.spec, Mapping) else {}
     dense = (tf.TensorSpec, tf.RaggedTensorSpec)
-    return [k for k, s in spec.items() if isinstance(s, dense) and s.dtype == tf.string and s.shape.rank is not None]
+    return [
+        k
+        for k, s in spec.items()
+        if isinstance(s, dense) and s.dtype == tf.string and s.shape.rank is not None
+    ]
 
 
 class Characters:

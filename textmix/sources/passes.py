@@ -28,6 +28,7 @@ class Reading:
       task: The task's name, and `index` its number in the blocks.
       share: The task's part of the pipeline's work.
       lanes: How many such pipelines this process runs. It never changes a result.
+      part: Tells apart the jobs that cache one split, so that their draws differ.
       buffer: How many examples of a `tf.data.Dataset` a shuffle mixes, at least.
       in_file_order: Whether a later step may depend on the order within a file.
       counting: Whether to tally each example, for a loader's statistics.
@@ -48,6 +49,7 @@ class Reading:
     index: int = 0
     share: float = 1.0
     lanes: int = 1
+    part: int = 0
     buffer: int | None = None
     in_file_order: bool = False
     counting: bool = False
@@ -74,7 +76,8 @@ class Reading:
         return self.memo[key]
 
     def order_seed(self, *purpose: int | str) -> int:
-        return seeds.derive(self.seed, self.task, self.shard.index, self.shard.num_shards, *purpose)
+        reader = self.shard.index, self.shard.num_shards, self.part
+        return seeds.derive(self.seed, self.task, *reader, *purpose)
 
     def key_seed(self, *purpose: int | str) -> int:
         return seeds.derive(self.task, *purpose)

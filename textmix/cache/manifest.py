@@ -1,0 +1,113 @@
+"""The manifest: the one file whose presence says that a cache is whole. See docs/cache.md."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from textmix.core import files, wire
+from textmix.core.errors import TextmixError
+
+FORMAT_VERSION = 1
+NAME = "manifest.json"
+
+
+class Damaged(TextmixError):
+    """A manifest cannot be understood."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    file: str
+    rows: int
+    bytes: int
+    sha256: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """A cached split.
+
+    Attributes:
+      spec: The element spec, from `spec_to_json`.
+      shards: The files, in the order of the examples.
+      stats: What `Task.get_cached_stats` gives.
+      id_ranges: The lowest and highest token of each output feature that has any.
+      source: The fingerprint of the source's split.
+    """
+
+    spec: Any
+    shards: list[Shard]
+    stats: dict[str, int]
+    id_ranges: dict[str, list[int]]
+    source: dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    task: str
+    seed: int
+    fingerprint: dict[str, Any]
+    splits: dict[str, Split]
+
+
+def write(folder: str, manifest: Manifest) -> None:
+    found = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    files.write(files.join(folder, NAME), json.dumps(found, indent=1).encode())
+
+
+def read(folder: str) -> Manifest:
+    path = files.join(folder, NAME)
+    try:
+        found = json.loads(files.read(path))
+        if (version := found.pop("format_version")) <= FORMAT_VERSION:
+            splits = {name: _split(split) for name, split in found["splits"].items()}
+            return Manifest(**found | {"splits": splits})
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise Damaged(f"{path} is damaged ({error!r}). Cache the task again.") from error
+    raise TextmixError(
+        f"{path} has format version {version}, and this textmix reads up to {FORMAT_VERSION}. "
+        "Upgrade textmix."
+    )
+
+
+def _split(found: dict[str, Any]) -> Split:
+    shards = [Shard(**shard) for shard in found["shards"]]
+    if any("/" in shard.file or not shard.sha256.isalnum() for shard in shards):
+        raise ValueError("a shard's name or checksum is not plain")
+    if sum(shard.rows for shard in shards) != found["stats"]["examples"]:
+        raise ValueError("the shards do not add up to the number of examples")
+    return Split(**found | {"shards": shards})
+
+
+def spec_to_json(spec: wire.Spec) -> Any:
+    if isinstance(spec, Mapping):
+        return {"kind": "dict", "parts": {key: spec_to_json(part) for key, part in spec.items()}}
+    if isinstance(spec, tuple):
+        return {"kind": "tuple", "parts": list(map(spec_to_json, spec))}
+    if not hasattr(spec, "dtype"):
+        return {"kind": "none"}
+    shape = None if spec.shape.rank is None else spec.shape.as_list()
+    found = {"kind": "dense", "dtype": spec.dtype.name, "shape": shape}
+    if isinstance(spec, tf.RaggedTensorSpec):
+        splits = spec.row_splits_dtype.name
+        return found | {"kind": "ragged", "ragged_rank": spec.ragged_rank, "splits_dtype": splits}
+    return found | {"kind": "sparse"} if isinstance(spec, tf.SparseTensorSpec) else found
+
+
+def spec_from_json(found: Any) -> wire.Spec:
+    match found["kind"]:
+        case "dict":
+            return {key: spec_from_json(part) for key, part in found["parts"].items()}
+        case "tuple":
+            return tuple(map(spec_from_json, found["parts"]))
+        case "none":
+            return None
+        case "ragged":
+            extra = found["ragged_rank"], found["splits_dtype"]
+            return tf.RaggedTensorSpec(found["shape"], found["dtype"], *extra)
+        case "sparse":
+            return tf.SparseTensorSpec(found["shape"], found["dtype"])
+    return tf.TensorSpec(found["shape"], found["dtype"])

@@ -1,0 +1,104 @@
+"""Reads a cached split: a stream of row numbers, and a step that fetches their examples."""
+
+import collections
+import threading
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from textmix.cache import order, store
+from textmix.cache.manifest import Split
+from textmix.core import columns, streams, wire
+from textmix.core.blocks import PLACE, Block
+from textmix.core.plans import Plan, Schema, Step
+from textmix.core.streams import State, Stream
+from textmix.sources.passes import Pass, Reading
+
+
+def row_bytes(split: Split) -> float:
+    return sum(shard.bytes for shard in split.shards) / max(split.stats["examples"], 1)
+
+
+def row_pass(split: Split, reading: Reading) -> Pass:
+    """Returns the passes whose examples are the numbers of rows."""
+    rows, step = order.Order(split.shards, reading.shard), streams.block_rows(reading.load)
+    schema = Schema(tf.TensorSpec([], tf.int64))
+
+    def epoch_plan(epoch: int) -> Plan:
+        seed = reading.order_seed("cache", epoch) if reading.shuffle else None
+        keys = reading.key_seed("cache", epoch)
+
+        def stream(state: State) -> Stream:
+            for found, after in rows.rows(seed, state or 0, step):
+                yield Block.placed(columns.from_numpy(found), reading.index, keys, found), after
+
+        return reading.plan(stream, schema, locate=lambda _, row: f"cached row {row}")
+
+    return epoch_plan
+
+
+def _grouped(labels: np.ndarray, count: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each label that occurs, with the indices at which it does."""
+    by_label = np.argsort(labels.astype(np.min_scalar_type(count)), kind="stable")
+    edges = columns.offsets_of(np.bincount(labels))
+    for label in np.flatnonzero(np.diff(edges)).tolist():
+        yield label, by_label[edges[label] : edges[label + 1]]
+
+
+class Fetcher:
+    """Fetches rows, of the features in `spec`. It keeps the shards of about two groups open."""
+
+    def __init__(self, folder: str, split: Split, spec: wire.Spec):
+        self._folder, self._shards, self._spec = folder, split.shards, spec
+        self._kind = wire.empty(spec).type
+        self._edges = columns.offsets_of(np.array([shard.rows for shard in split.shards], np.int64))
+        self._open: collections.OrderedDict[int, store.OpenShard] = collections.OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def _shard(self, index: int) -> store.OpenShard:
+        with self._lock:
+            if index not in self._open:
+                while self._bytes > 2 * order.GROUP_BYTES:
+                    self._bytes -= self._shards[self._open.popitem(last=False)[0]].bytes
+                self._open[index] = store.open_shard(self._folder, self._shards[index], self._kind)
+                self._bytes += self._shards[index].bytes
+            self._open.move_to_end(index)
+            return self._open[index]
+
+    def _located(self, rows: np.ndarray) -> tuple[list[pa.Array], list[np.ndarray], np.ndarray]:
+        """Returns the arguments of `columns.gather`."""
+        parts, within, slots = [], [], []
+        owners = np.searchsorted(self._edges, rows, "right") - 1
+        for index, chosen in _grouped(owners, len(self._edges)):
+            batches, edges = self._shard(index).batches()
+            local = rows[chosen] - self._edges[index]
+            for batch, inner in _grouped(np.searchsorted(edges, local, "right") - 1, len(edges)):
+                parts.append(batches[batch])
+                within.append(local[inner] - edges[batch])
+                slots.append(chosen[inner])
+        return parts, within, np.concatenate(slots)
+
+    def step(self) -> Step:
+        def run(block: Block) -> Block:
+            return block.with_data(columns.gather(*self._located(block.meta[:, PLACE])))
+
+        return Step("read the cache", Schema(self._spec), run)
+
+    def blank_step(self, fillers: Mapping[str, int]) -> Step:
+        """Returns a step that reads only lengths, and repeats one token for each feature."""
+
+        def run(block: Block) -> Block:
+            parts, within, slots = self._located(block.meta[:, PLACE])
+            found = {}
+            for key, token in fillers.items():
+                lengths = np.empty(len(block), np.int64)
+                pairs = zip((columns.offsets(p.field(key)) for p in parts), within, strict=True)
+                lengths[slots] = np.concatenate([edges[at + 1] - edges[at] for edges, at in pairs])
+                flat = np.full(lengths.sum(), token, self._spec[key].dtype.as_numpy_dtype)
+                found[key] = columns.rows(flat, lengths)
+            return block.with_features(found)
+
+        return Step("read the cache's lengths", Schema(self._spec), run)

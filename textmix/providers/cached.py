@@ -1,0 +1,165 @@
+"""Finds a task's cache, judges whether it is fresh, and starts a pipeline from it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+from absl import logging
+
+from textmix.cache import directories, manifest, order, reader, seqio_format, store
+from textmix.core import files, fingerprints
+from textmix.core.errors import TextmixError, choices
+from textmix.core.plans import describe
+from textmix.preprocessors import eos, roles
+from textmix.providers import identity
+from textmix.providers.pipeline import Pipeline, unwrapped
+from textmix.sources.passes import Reading
+
+if TYPE_CHECKING:
+    from textmix.providers.task import Task
+
+# Steps that read nothing of the output features but their lengths, and no other feature.
+_BY_LENGTH = (eos.append_eos, eos.append_eos_after_trim)
+
+
+class Stale(TextmixError):
+    """A cache does not match its task."""
+
+
+def _search(task: "Task") -> tuple[str, bool] | None:
+    for folder, allow_stale in directories.candidates(task.name) if task.supports_caching else ():
+        if any(files.exists(files.join(folder, n)) for n in (manifest.NAME, seqio_format.MARK)):
+            return folder, allow_stale
+    return None
+
+
+def folder_of(task: "Task") -> str | None:
+    return found[0] if (found := _search(task)) else None
+
+
+def require_folder(task: "Task") -> tuple[str, bool]:
+    """Returns the cache's folder, and whether it may be stale."""
+    if not task.supports_caching:
+        raise TextmixError(
+            f"Task {task.name!r} cannot be cached. Add textmix.CacheDatasetPlaceholder() to its "
+            "preprocessors, after tokenize."
+        )
+    if (found := _search(task)) is None:
+        raise TextmixError(
+            f"Task {task.name!r} has no cache in {directories.get_global_cache_dirs()}. Build it "
+            "with `textmix cache` or cache_task, and name its folder with add_global_cache_dirs."
+        )
+    return found
+
+
+def _is_ours(folder: str) -> bool:
+    return files.exists(files.join(folder, manifest.NAME))
+
+
+def splits_of(task: Any) -> list[str]:
+    if (folder := getattr(task, "cache_dir", None)) is None:
+        return []
+    return list(manifest.read(folder).splits) if _is_ours(folder) else seqio_format.splits(folder)
+
+
+def changes(task: "Task", found: manifest.Manifest, split: str) -> list[str]:
+    """Says how a task differs from the one that was cached. An unreachable source does not."""
+    problems = identity.changed_steps(found.fingerprint, identity.of_steps(task))
+    old = found.splits[split].source
+    try:
+        new = identity.of_source(task.source, split, old)
+    except Exception as error:  # A user's source may fail in any way.
+        message = "Task %r: cannot check that its cache is fresh, as its source is unreachable: %s"
+        logging.warning(message, task.name, describe(error))
+        return problems
+    if new["files"] != old["files"]:
+        return [*problems, "the source files changed"]
+    return problems + ["the source's data, code or options changed"] * (
+        new["reader"] != old["reader"]
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class CachedSplit:
+    folder: str
+    split: manifest.Split
+    steps: Any
+
+    @property
+    def stats(self) -> Mapping[str, int]:
+        return self.split.stats
+
+    def identity(self) -> str:
+        """Returns a digest of the content. A rebuilt cache of one group keeps its order."""
+        layout = [[shard.rows, shard.bytes] for shard in self.split.shards]
+        large = sum(size for _, size in layout) > order.GROUP_BYTES
+        counts = {key: count for key, count in self.stats.items() if not key.endswith("_chars")}
+        source = self.split.source
+        parts = [source["files"], source["reader"], counts, self.steps, layout if large else None]
+        return fingerprints.digest(parts)[:16]
+
+    def pipeline(self, task: "Task", reading: Reading) -> Pipeline:
+        spec, features = manifest.spec_from_json(self.split.spec), task.output_features
+        plain = all(unwrapped(step.function) in _BY_LENGTH for step in task._steps(False, None))
+        if plain and reading.keep is not None and isinstance(spec, Mapping):
+            spec = {
+                key: each for key, each in spec.items() if key in features or key in reading.keep
+            }
+        fetcher = reader.Fetcher(self.folder, self.split, spec)
+        fillers = self._fillers(spec, features) if plain and reading.blank else None
+        step = fetcher.blank_step(fillers) if fillers else fetcher.step()
+        rows = reader.row_pass(self.split, reading)
+        size = reader.row_bytes(self.split)
+        return Pipeline(rows, step.schema, (step,), shuffled=True, row_bytes=size)
+
+    def _fillers(self, spec: Any, features: roles.Features) -> dict[str, int] | None:
+        """Returns a token to stand for all of each feature's, if none could be taken for padding."""
+        found = {}
+        for key, each in spec.items():
+            if key not in self.split.id_ranges or type(each) is not tf.TensorSpec:
+                return None
+            role, (lowest, highest) = roles.role_of(features[key]), self.split.id_ranges[key]
+            if each.shape.rank != 1 or (role.strips and lowest <= role.pad_id <= highest):
+                return None
+            found[key] = lowest
+        return found
+
+
+class ForeignSplit(seqio_format.SeqioSplit):
+    """A split that SeqIO cached. It has no fingerprint, so it is never judged stale."""
+
+    def identity(self) -> str:
+        return identity.glimpse(self.source, self.source.splits[0])
+
+    def pipeline(self, task: "Task", reading: Reading) -> Pipeline:
+        records = Pipeline.of(self.source._pass, reading)
+        return records.then(self.restore_step(records.schema))
+
+
+def open_split(task: "Task", split: str) -> CachedSplit | ForeignSplit:
+    folder, allow_stale = require_folder(task)
+    found = manifest.read(folder) if _is_ours(folder) else None
+    label = f"Task {task.name!r}, split {split!r}: "
+    if split not in (known := list(found.splits) if found else seqio_format.splits(folder)):
+        hint = choices(split, known, "cached splits")
+        raise Stale(f"{label}the cache in {folder} lacks this split. {hint}")
+    if found is None:
+        return ForeignSplit(folder, split)
+    if not allow_stale and (problems := changes(task, found, split)):
+        raise Stale(
+            f"{label}the cache in {folder} is stale: {'; '.join(problems)}. Cache the task again, "
+            "or read it as it is with add_global_cache_dirs(..., allow_stale=True)."
+        )
+    if problems := store.faults(folder, found.splits[split].shards):
+        raise TextmixError(f"{label}{problems[0]} Cache the task again.")
+    steps = [found.seed, [digest for _, digest in found.fingerprint["steps"]]]
+    return CachedSplit(folder, found.splits[split], steps)
+
+
+def fresh_stats(task: Any, split: str) -> Mapping[str, int] | None:
+    """Returns the statistics of a task's cache, unless it has none or that is stale."""
+    try:
+        return open_split(task, split).stats if getattr(task, "cache_dir", None) else None
+    except Stale:
+        return None
