@@ -34,7 +34,7 @@ class PassThroughFeatureConverter(FeatureConverter):
 
 
 class PrePackedLMFeatureConverter(PassThroughFeatureConverter):
-    """Keeps the features of `LMFeatureConverter`, which the examples hold, and fixes their shape."""
+    """Keeps the features of `LMFeatureConverter`, which the examples hold, at fixed shapes."""
 
     BATCH_FEATURES: tuple[str, ...] = (
         "decoder_input_tokens",

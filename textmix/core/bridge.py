@@ -93,9 +93,8 @@ def as_dataset(plan: Plan) -> tf.data.Dataset:
             return after, (tf.identity(size), *parts)
 
     def examples(size: tf.Tensor, *parts: tf.Tensor) -> tf.data.Dataset:
-        if leaves and all(type(leaf) is tf.TensorSpec for leaf in tf.nest.flatten(spec)):
-            if all(map(wire.is_fixed, leaves)):
-                return tf.data.Dataset.from_tensor_slices(wire.element_of(spec, iter(parts)))
+        if leaves and all(map(wire.is_fixed, tf.nest.flatten(spec))):
+            return tf.data.Dataset.from_tensor_slices(wire.element_of(spec, iter(parts)))
         wires = [wire.indexed(leaf_wire) for leaf_wire in wire.grouped(leaves, parts)]
 
         def example(index: tf.Tensor) -> Any:

@@ -67,9 +67,9 @@ class Pieces:
             for parts in itertools.islice(iterator, done - saved_at, None):
                 column = self._column(*parts)
                 done, unsaved = done + 1, unsaved + column.nbytes
-                if snapshots and done >= saved_at + 32 and unsaved >= 4 * len(snapshot or ""):
-                    if snapshots := bool(taken := _snapshot(iterator)):
-                        saved_at, snapshot, unsaved = done, taken, 0
+                due = done >= saved_at + 32 and unsaved >= 4 * len(snapshot or "")
+                if snapshots and due and (snapshots := bool(taken := _snapshot(iterator))):
+                    saved_at, snapshot, unsaved = done, taken, 0
                 yield column, [done, saved_at, snapshot]
         except tf.errors.OpError as error:
             message = describe(error)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from textmix.core import threads, wire
 from textmix.core.blocks import PLACE, TASK, Block, Count
 from textmix.core.errors import Barren, TextmixError, choices
-from textmix.core.streams import Opener, State, Stream
+from textmix.core.streams import Opener, State, Stream, closed_at_exit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,10 +143,10 @@ class Plan:
 
     def open(self, state: State = None) -> Stream:
         if not self.steps:
-            return self.start(state)
+            return closed_at_exit(self.start(state))
         jobs = ((functools.partial(self._run, block), after) for block, after in self.start(state))
         stream = threads.in_parallel(jobs, threads.lookahead(self.share))
-        return self._watched(stream) if self.endless else stream
+        return closed_at_exit(self._watched(stream) if self.endless else stream)
 
     def _watched(self, stream: Stream) -> Stream:
         """Raises, where steps that drop every example would else spin for ever."""

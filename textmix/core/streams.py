@@ -1,8 +1,11 @@
 """Streams of blocks that can be resumed, and the cursor that reads them by the example."""
 
+import atexit
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,23 @@ STATE_VERSION = 1
 # These two set the speed and the memory of a pipeline. They never change a result.
 BLOCK_ROWS = 8192
 BLOCK_BYTES = 1 << 20
+
+
+_LIVE: weakref.WeakSet[Generator] = weakref.WeakSet()
+
+
+def closed_at_exit(stream: Stream) -> Stream:
+    """Has a stream closed while the modules that its handlers name still exist."""
+    if isinstance(stream, Generator):
+        _LIVE.add(stream)
+    return stream
+
+
+@atexit.register
+def _close_streams() -> None:
+    for stream in list(_LIVE):
+        with contextlib.suppress(ValueError):  # Another thread is inside it.
+            stream.close()
 
 
 @dataclasses.dataclass

@@ -114,7 +114,7 @@ class CachedSplit:
         return Pipeline(rows, step.schema, (step,), shuffled=True, row_bytes=size)
 
     def _fillers(self, spec: Any, features: roles.Features) -> dict[str, int] | None:
-        """Returns a token to stand for all of each feature's, if none could be taken for padding."""
+        """Returns a token to stand for each feature's, if none could be taken for padding."""
         found = {}
         for key, each in spec.items():
             if key not in self.split.id_ranges or type(each) is not tf.TensorSpec:
