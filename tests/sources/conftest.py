@@ -82,4 +82,4 @@ def tiny_pieces(monkeypatch):
         if hasattr(found, "PIECE_BYTES"):
             monkeypatch.setattr(found, "PIECE_BYTES", 64)
     monkeypatch.setattr(sources.lines, "_SLACK", 8)
-    monkeypatch.setattr(sources.parquet_files, "_LARGE_GROUP", 200)
+    monkeypatch.setattr(sources.spooling, "_LARGE_PART", 200)

@@ -1,7 +1,9 @@
 """What every source over files promises: even shards, a good shuffle, resuming, remote paths."""
 
+import functools
 import gzip
 import json
+import random
 
 import fsspec
 import pyarrow as pa
@@ -44,7 +46,10 @@ def examples(files):
 FORMATS = {
     "txt": (write_lines("", "%s"), textmix.TextLineDataSource),
     "jsonl": (write_lines("", '{"text": "%s"}'), textmix.JsonlDataSource),
-    "jsonl.gz": (write_lines("", '{"text": "%s"}', gzip.open), textmix.JsonlDataSource),
+    "jsonl.gz": (
+        write_lines("", '{"text": "%s"}', functools.partial(gzip.open, compresslevel=1)),
+        textmix.JsonlDataSource,
+    ),
     "csv": (write_lines("id,text\n", '"1\n2",%s'), textmix.CsvDataSource),
     "en": (
         write_lines("", "%s"),
@@ -74,7 +79,8 @@ def numbered(tmp_path, ending):
     def source(*sizes, width=1):
         for index, size in enumerate(sizes):
             first = sum(sizes[:index])
-            texts = [f"{number:0{width}}" for number in range(first, first + size)]
+            noise = random.Random(0)  # It keeps compressed files large.
+            texts = [f"{first + n} {noise.randbytes(width // 2).hex()}" for n in range(size)]
             FORMATS[ending][0](tmp_path / f"part-{index}.{ending}", texts)
         return FORMATS[ending][1]({"train": tmp_path / f"part-*.{ending}"})
 
@@ -82,7 +88,7 @@ def numbered(tmp_path, ending):
 
 
 def numbers(rows):
-    return [int(row["text"] if isinstance(row, dict) else row) for row in rows]
+    return [int((row["text"] if isinstance(row, dict) else row).split()[0]) for row in rows]
 
 
 def test_two_files_on_three_unseeded_hosts_give_each_example_once(numbered, listed):
@@ -103,7 +109,7 @@ def test_one_file_of_many_chunks_is_sharded_evenly(numbered, read):
     assert shards == [list(range(1001)), list(range(1001, 2001)), list(range(2001, 3001))]
 
 
-def test_a_sorted_file_is_mixed_from_the_first_example_on(numbered, ending):
+def test_a_sorted_file_is_mixed_from_the_first_example_on(numbered):
     """The pool holds a tenth of the file, so only reading its chunks out of order can pass."""
     reading = passes.Reading("train", shuffle=True, seed=1, share=1 / 32)
     plan = passes.shuffled(numbered(5000, width=4000)._pass(reading), reading)(0)

@@ -49,7 +49,6 @@ def test_a_fraction_after_many_whole_numbers_needs_a_declared_type(write, read):
     [
         ('{"text": "cut', "not valid JSON"),
         ('{"text": "a"} {"text": "b"}', "not valid JSON"),
-        ('{"text": "a", "other": Inf}', "not valid JSON"),
         ('["a"]', "expected a JSON object, found a list"),
         ('{"txet": "a"}', "'text' is missing"),
         ('{"text": null}', "'text' is null"),

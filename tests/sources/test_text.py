@@ -185,3 +185,14 @@ def test_a_bad_line_of_one_aligned_file_skips_that_line_of_all(write, read):
 def test_a_wrong_option_is_refused_at_once(kind, options, message):
     with pytest.raises(TextmixError, match=message):
         kind[0]({"train": "unread"}, **options)
+
+
+def test_a_large_archive_still_counts_and_locates_its_records(
+    write, kind, content, skipped, tiny_pieces
+):
+    data = content([*map(str, range(500)), "?", "last"]).encode().replace(b"?", b"\xff")
+    source = kind[0](write(gzip.compress(data), "a.gz"), on_error="skip")
+    assert skipped(source) == 1
+    *others, last = source._listing("train").chunks
+    assert others
+    assert last.locate(last.counted - 1).endswith(f"a.gz, line {502 + bool(kind[1])}")

@@ -14,7 +14,7 @@ import tensorflow as tf
 from textmix.core import columns as cols
 from textmix.core import files, wire
 from textmix.core.errors import TextmixError
-from textmix.sources import csv_header, csv_rows, decoding, lines, marks, storage, tables
+from textmix.sources import csv_header, csv_rows, decoding, lines, marks, spooling, storage, tables
 from textmix.sources.chunks import Chunk, Listing
 from textmix.sources.csv_header import Layout
 from textmix.sources.patterns import MAX_SKIPPED_SHARE, BadRecords, OnError, PatternSource
@@ -100,7 +100,7 @@ class CsvDataSource(PatternSource):
                 chunks.append(table.chunk(0, None, self._storage.size(text.file)))
         options = (self._delimiter, names, self._header, self._quoted, self._encoding)
         identity = repr(("csv", *options, self._bad.skips))
-        return Listing(spec, chunks, found, identity, self._bad.max_share)
+        return Listing(spec, spooling.spread(chunks), found, identity, self._bad.max_share)
 
 
 @dataclasses.dataclass

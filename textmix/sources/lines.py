@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from textmix.core import files
 from textmix.core.errors import TextmixError
-from textmix.sources import decoding, storage
+from textmix.sources import decoding, spooling, storage
 from textmix.sources.chunks import PIECE_BYTES, Chunk, Piece
 from textmix.sources.patterns import BadRecords
 
@@ -227,4 +227,4 @@ def chunks(
             found += [chunk(text, at, at + step, min(step, size - at)) for at in starts]
         elif size:
             found.append(chunk(text, 0, None, text.storage.size(text.file)))
-    return found
+    return spooling.spread(found)

@@ -58,7 +58,8 @@ def blocks(
         yield data[:whole], units
     if size:
         data = b"".join(held)
-        yield data, framing.measure(data, framing.option)[1]
+        whole, units = framing.measure(data, framing.option)
+        yield data, units + (whole < size)
 
 
 def is_worthwhile(listed: Sequence[files.File]) -> bool:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from textmix.core import columns, files
 from textmix.core.errors import TextmixError
-from textmix.sources import decoding, lines, marks, patterns, spans, storage
+from textmix.sources import decoding, lines, marks, patterns, spans, spooling, storage
 from textmix.sources.base import ChunkedSource
 from textmix.sources.chunks import PIECE_BYTES, Chunk, Listing
 from textmix.sources.patterns import MAX_SKIPPED_SHARE, BadRecords, OnError
@@ -74,7 +74,7 @@ class ParallelTextDataSource(ChunkedSource):
             chunks += _Aligned(dict(zip(found, texts, strict=True)), self._bad).chunks(step)
         spec = {name: tf.TensorSpec([], tf.string) for name in found}
         identity = repr(("parallel", list(found), self._encoding, self._bad.skips))
-        return Listing(spec, chunks, listed, identity, self._bad.max_share)
+        return Listing(spec, spooling.spread(chunks), listed, identity, self._bad.max_share)
 
 
 def _measure(data: bytes, _: int) -> tuple[int, int]:
@@ -136,7 +136,10 @@ class _Aligned:
                 sides = [_lines(t, start, stop if ways > 1 else None) for t in self.texts.values()]
                 for together in _zipped(sides):
                     named = dict(zip(self.texts, together, strict=True))
+                    start += len(together[0])
                     yield columns.struct(named, len(together[0]))
+            if start != stop:
+                raise TextmixError(f"{paths} changed while they were read. Start the run again.")
 
         paths = " and ".join(text.file.path for text in self.texts.values())
         return spans.chunk(spans.Span(paths, read, size), self._valid, self.bad, "line", first)

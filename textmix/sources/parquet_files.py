@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import os
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,16 +12,11 @@ import pyarrow.parquet as pq
 
 from textmix.core import files
 from textmix.core.errors import TextmixError
-from textmix.sources import spans, storage
+from textmix.sources import spooling, storage
 from textmix.sources.chunks import PIECE_BYTES
 from textmix.sources.spans import Span
 
 _BATCH_ROWS = 2048  # Bounds a batch of values that a dictionary makes look small.
-# A row group can only be read from its start. If a split is a few large ones, each is unpacked
-# to a temporary file on first use, so that all its parts can be shuffled.
-_FEW_GROUPS = 64
-_LARGE_GROUP = 2 << 20
-_MAX_UNPACKED = 2 << 30
 
 
 @contextlib.contextmanager
@@ -94,7 +87,7 @@ class _Run:
 
 
 class _Unpacked:
-    """Batches, mapped from a temporary file that is gone as soon as they are."""
+    """A row group can only be read from its start, so a large one is spooled on first use."""
 
     def __init__(self, batches: Callable[[], Iterator[pa.RecordBatch]]):
         self._batches = batches
@@ -104,20 +97,8 @@ class _Unpacked:
     def read(self, start: int, count: int) -> Iterator[pa.RecordBatch]:
         with self._lock:
             if self._table is None:
-                self._table = self._unpack()
+                self._table = pa.Table.from_batches(spooling.mapped(self._batches()))
         return iter(self._table.slice(start, count).to_batches())
-
-    def _unpack(self) -> pa.Table:
-        batches = self._batches()
-        first = next(batches)
-        os.makedirs(files.home(), exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=files.home(), suffix=".arrows") as out:
-            with pa.ipc.new_stream(out.name, first.schema) as writer:
-                writer.write_batch(first)
-                for batch in batches:
-                    writer.write_batch(batch)
-            with pa.memory_map(out.name) as mapped:
-                return pa.ipc.open_stream(mapped).read_all()
 
 
 def _runs(file: files.File, names: Sequence[str], least: int) -> Iterator[_Run]:
@@ -141,8 +122,7 @@ def cut(listed: Sequence[files.File], names: Sequence[str]) -> list[Span]:
     """Returns spans of record batches that hold these top-level columns."""
     least = PIECE_BYTES * storage.pieces_per_chunk(listed) // 2
     runs = [run for file in listed for run in _runs(file, names, least)]
-    total = sum(run.size for run in runs)
-    large = max(_LARGE_GROUP, total // _FEW_GROUPS) if total <= _MAX_UNPACKED else math.inf
+    large = spooling.threshold(sum(run.size for run in runs))
     return [span for run in runs for span in (run.in_parts() if run.size > large else run.whole())]
 
 
@@ -152,7 +132,11 @@ def column_spans(file: files.File, name: str, count: int) -> list[Span]:
     def read(run: _Run) -> Iterator[pa.Array]:
         return (batch.column(name).cast(pa.large_binary()) for batch in run.read())
 
-    spans.check_count(file.path, metadata(file).num_rows, count)
+    if (found := metadata(file).num_rows) != count:
+        raise TextmixError(
+            f"{file.path} holds {found} records, but its dataset lists {count}. TFDS 4.9.10 drops "
+            "records when it writes over 100 to a Parquet file. Prepare it in another file_format."
+        )
     runs = _runs(file, [name], PIECE_BYTES * storage.pieces_per_chunk([file]) * 3 // 4)
     return [
         Span(file.path, functools.partial(read, run), run.size, run.first, run.count)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from textmix.core import files, fingerprints, hazards
 from textmix.core.errors import TextmixError
-from textmix.sources import array_records, foreign, protos, spans, tfrecords
+from textmix.sources import array_records, foreign, protos, spans, spooling, tfrecords
 from textmix.sources.chunks import Listing
 from textmix.sources.patterns import MAX_SKIPPED_SHARE, BadRecords, OnError, PatternSource
 from textmix.sources.spans import Span
@@ -61,9 +61,10 @@ class _RecordSource(PatternSource):
             reasons.append(hazards.examine(sample).disorder)
             identity = [identity, self._reader_cls]
         parts = [span for of_file in self._spans(found) for span in of_file]
+        chunks = [spans.chunk(span, parser, self._bad, "record") for span in parts]
         return Listing(
             parser.spec,
-            [spans.chunk(span, parser, self._bad, "record") for span in parts],
+            chunks if any(reasons) else spooling.spread(chunks),
             found,
             fingerprints.digest(["records", identity, self._bad.skips]),
             self._bad.max_share,

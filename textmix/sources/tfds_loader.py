@@ -250,4 +250,4 @@ class LazyTfdsLoader:
 
 
 def _one_epoch(source: Pass, reading: Reading) -> tf.data.Dataset:
-    return bridge.as_dataset(passes.repeated(passes.shuffled(source, reading), reading, epochs=1))
+    return bridge.as_dataset(passes.repeated(passes.shuffled(source, reading), reading))
