@@ -1,5 +1,6 @@
 """Ready preprocessors: functions from a dataset to a dataset, for a task's `preprocessors`."""
 
+from textmix.preprocessors.conversations import chat
 from textmix.preprocessors.eos import append_eos, append_eos_after_trim
 from textmix.preprocessors.fields import (
     apply_feature_converter,
@@ -9,16 +10,23 @@ from textmix.preprocessors.fields import (
     template,
 )
 from textmix.preprocessors.lengths import filter_by_length, truncate_inputs_left
+from textmix.preprocessors.objectives import fill_in_the_middle, masked_lm, prefix_lm
+from textmix.preprocessors.spans import span_corruption
 from textmix.preprocessors.tokens import tokenize, tokenize_and_append_eos
 
 __all__ = [
     "append_eos",
     "append_eos_after_trim",
     "apply_feature_converter",
+    "chat",
+    "fill_in_the_middle",
     "filter_by_length",
+    "masked_lm",
+    "prefix_lm",
     "preprocess_tensorflow_examples",
     "print_dataset",
     "rekey",
+    "span_corruption",
     "template",
     "tokenize",
     "tokenize_and_append_eos",
