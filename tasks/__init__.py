@@ -1,0 +1,1 @@
+"""Ready tasks. Importing one of these modules registers its tasks, and touches no file."""

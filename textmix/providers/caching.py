@@ -29,10 +29,10 @@ def _published(folder: str) -> Manifest | None:
     return None
 
 
-def is_fresh(task: Task, folder: str, seed: int | None = None) -> bool:
-    """Returns whether a folder holds a whole cache of the task as it is now."""
+def is_done(task: Task, folder: str, seed: int | None = None) -> bool:
+    """Returns whether a folder holds a whole cache of the task as it is now, or one of SeqIO's."""
     if (found := _published(folder)) is None:
-        return False
+        return files.exists(files.join(folder, seqio_format.MARK))
     every = [shard for split in found.splits.values() for shard in split.shards]
     return (
         seed in (None, found.seed)
@@ -169,10 +169,7 @@ def cache_task(
     beam = (pipeline_options, module_import) if pipeline_options else None
     try:
         with _alone(folder):
-            from_seqio = files.exists(files.join(folder, seqio_format.MARK)) and not _published(
-                folder
-            )
-            if overwrite or not (from_seqio or is_fresh(task, folder, base_seed)):
+            if overwrite or not is_done(task, folder, base_seed):
                 _build(task, folder, base_seed or 0, min_shards or 1, max_shards, beam)
     except (TextmixError, OSError) as error:
         if str(error).startswith(f"Task {task.name!r}"):

@@ -26,7 +26,7 @@ from textmix.sources.passes import Reading
 if TYPE_CHECKING:
     from textmix.providers.task import Task
 
-_TOKENIZERS = (tokens.tokenize, tokens.tokenize_and_append_eos)
+TOKENIZERS = (tokens.tokenize, tokens.tokenize_and_append_eos)
 
 
 @compiled
@@ -46,7 +46,7 @@ def _characters(column: pa.Array) -> int:
     return int(_code_points(np.frombuffer(column.buffers()[2], np.uint8, stop - start, start)))
 
 
-def _texts(schema: Schema) -> list[str]:
+def texts(schema: Schema) -> list[str]:
     spec = schema.spec if isinstance(schema.spec, Mapping) else {}
     dense = (tf.TensorSpec, tf.RaggedTensorSpec)
     return [
@@ -70,7 +70,7 @@ class Characters:
         self._lock = threading.Lock()
 
     def _step(self, schema: Schema, counter: collections.Counter[str]) -> Step:
-        names = {key.removesuffix("_pretokenized"): key for key in sorted(_texts(schema))}
+        names = {key.removesuffix("_pretokenized"): key for key in sorted(texts(schema))}
         counter.update(dict.fromkeys(names, 0))
 
         def run(block: Block) -> Block:
@@ -84,8 +84,8 @@ class Characters:
     def through(self, pipeline: Pipeline, steps: list[Preprocessor], reading: Reading) -> Pipeline:
         for step in steps:
             after = pipeline.apply(step, reading)
-            kept = {key.removesuffix("_pretokenized") for key in _texts(after.schema)}
-            lost = set(_texts(pipeline.schema)) - kept
+            kept = {key.removesuffix("_pretokenized") for key in texts(after.schema)}
+            lost = set(texts(pipeline.schema)) - kept
             tokenizes = any(t.name == tokens.TOKENIZE for t in after.transforms)
             if (tokenizes or lost & set(self._outputs)) and not self._early:
                 counting = pipeline.then(self._step(pipeline.schema, self._early))
@@ -139,14 +139,14 @@ def input_examples(task: "Task", split: str) -> int:
 def _measured_steps(task: "Task") -> list[Preprocessor]:
     """Returns the steps that decide a task's text, without a last one that only tokenizes it."""
     steps = task._steps(True, None)
-    if not any(unwrapped(step.function) in _TOKENIZERS for step in steps):
+    if not any(unwrapped(step.function) in TOKENIZERS for step in steps):
         for step in task._steps(False, None):
             if "sequence_length" in parameters(step.function) and any(
-                unwrapped(earlier.function) in _TOKENIZERS for earlier in steps
+                unwrapped(earlier.function) in TOKENIZERS for earlier in steps
             ):
                 break
             steps.append(step)
-    while steps and unwrapped(steps[-1].function) in (*_TOKENIZERS, eos.append_eos):
+    while steps and unwrapped(steps[-1].function) in (*TOKENIZERS, eos.append_eos):
         steps.pop()
     return steps
 

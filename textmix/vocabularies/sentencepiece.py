@@ -71,14 +71,16 @@ class SentencePieceVocabulary(TextVocabulary):
         use_fast_tokenizer: bool = False,
     ) -> None:
         super().__init__(extra_ids)
-        self._sentencepiece_model_file = os.fspath(sentencepiece_model_file)
+        if not isinstance(sentencepiece_model_file, str | os.PathLike):
+            raise TextmixError(f"Expected a model's path, not {sentencepiece_model_file!r:.80}.")
+        self._sentencepiece_model_file = sentencepiece_model_file
         self._normalizer_overrides = _serialize_overrides(normalizer_spec_overrides)
         self._reverse_extra_ids = reverse_extra_ids
         self._use_fast_tokenizer = use_fast_tokenizer
 
     @functools.cached_property
     def _model(self) -> _Model:
-        path = self._sentencepiece_model_file
+        path = self.sentencepiece_model_file
         try:
             model = model_proto.Model.FromString(files.read(path))
             numbers = range(self.extra_ids)
@@ -110,7 +112,7 @@ class SentencePieceVocabulary(TextVocabulary):
     @property
     def sentencepiece_model_file(self) -> str:
         """The path that the vocabulary was given."""
-        return self._sentencepiece_model_file
+        return os.fspath(self._sentencepiece_model_file)
 
     @property
     def sp_model(self) -> bytes:

@@ -1,0 +1,40 @@
+"""Turns the flags that several commands share into tasks."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from absl import flags
+
+from textmix.core.errors import TextmixError, choices
+from textmix.providers import base
+
+
+def provider(values: flags.FlagValues) -> Any:
+    """Returns the one task or mixture that `--tasks` names, or else the only one on top."""
+    if len(values.tasks) == 1:
+        return base.find(values.tasks[0])
+    known = base.MIXTURES or base.TASKS
+    if values.tasks or len(known) != 1:
+        hint = choices("", [*base.MIXTURES, *base.TASKS], "registered names")
+        raise TextmixError(f"Name one task or mixture with --tasks=NAME. {hint}")
+    return next(iter(known.values()))
+
+
+def _matches(pattern: str, names: Collection[str]) -> set[str]:
+    if pattern in base.MIXTURES:
+        return {task.name for task in base.MIXTURES[pattern].tasks}
+    try:
+        return {pattern} if pattern in names else set(filter(re.compile(pattern).fullmatch, names))
+    except re.error as error:
+        raise TextmixError(f"{pattern!r} is no name and no regular expression: {error}.") from None
+
+
+def task_names(names: Collection[str], wanted: Sequence[str], excluded: Sequence[str]) -> list[str]:
+    """Returns the names that match. Each wanted pattern must match something."""
+    found = set() if wanted else set(names)
+    for pattern in wanted:
+        if not (matches := _matches(pattern, names)):
+            raise TextmixError(f"No task matches {pattern!r}. {choices(pattern, names, 'tasks')}")
+        found |= matches
+    return sorted(found.difference(*(_matches(pattern, names) for pattern in excluded)))

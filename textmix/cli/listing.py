@@ -1,0 +1,20 @@
+"""`textmix list`."""
+
+from absl import flags
+
+from textmix.core.functions import function_name
+from textmix.providers import base
+
+
+def run(values: flags.FlagValues) -> None:
+    print(f"Tasks ({len(base.TASKS)})")
+    for name, task in sorted(base.TASKS.items()):
+        steps = " > ".join(map(function_name, getattr(task, "preprocessors", ())))
+        source = type(getattr(task, "source", task)).__name__
+        print(f"  {name}: {', '.join(task.output_features)} from {source}")
+        print(f"      {steps}" + (" (cached)" if getattr(task, "cache_dir", None) else ""))
+    print(f"Mixtures ({len(base.MIXTURES)})")
+    for name, mixture in sorted(base.MIXTURES.items()):
+        names = [task.name for task in mixture.tasks]
+        more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+        print(f"  {name}: {', '.join(names[:8])}{more}")

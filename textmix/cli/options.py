@@ -1,0 +1,110 @@
+"""The commands and their flags. Nothing here imports TensorFlow, so `--help` answers at once."""
+
+import dataclasses
+from collections.abc import Callable
+
+from absl import flags
+
+Definer = Callable[[flags.FlagValues], None]
+CONVERTERS = ("auto", "none", "enc_dec", "lm", "prefix_lm")
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """A command. `module` names the module of `textmix.cli` whose `run(flags)` does its work."""
+
+    module: str
+    summary: str
+    definers: tuple[Definer, ...] = ()
+
+
+def _modules(values: flags.FlagValues) -> None:
+    into = {"flag_values": values}
+    flags.DEFINE_multi_string(
+        "module_import", [], "A module or .py file that registers tasks. Default: the demo.", **into
+    )
+    flags.DEFINE_list("tasks_additional_cache_dirs", [], "Folders that hold caches.", **into)
+    flags.DEFINE_bool("allow_stale", False, "Read those caches even if they are stale.", **into)
+    flags.DEFINE_string("tfds_data_dir", None, "Replaces each TFDS source's directory.", **into)
+
+
+def _data(values: flags.FlagValues) -> None:
+    into = {"flag_values": values}
+    flags.DEFINE_list("tasks", [], "The name of a task or mixture.", **into)
+    flags.DEFINE_string("split", "train", "The split to read.", **into)
+    flags.DEFINE_integer("seed", 0, "Seeds the order and the random steps.", **into)
+    flags.DEFINE_bool("use_cached", False, "Read the tasks' caches.", **into)
+
+
+def _rows(values: flags.FlagValues) -> None:
+    into = {"flag_values": values}
+    flags.DEFINE_string("sequence_length", None, "Such as inputs=512,targets=114.", **into)
+
+
+def _show(values: flags.FlagValues) -> None:
+    into = {"flag_values": values}
+    flags.DEFINE_integer("examples", 3, "How many examples to show.", lower_bound=0, **into)
+    flags.DEFINE_bool("shuffle", False, "Show random examples, not the first.", **into)
+
+
+def _chosen_tasks(values: flags.FlagValues) -> None:
+    into = {"flag_values": values}
+    flags.DEFINE_list("tasks", [], "Names or regular expressions. Default: every task.", **into)
+    flags.DEFINE_list("excluded_tasks", [], "Names or regular expressions to leave out.", **into)
+
+
+def _cache(values: flags.FlagValues) -> None:
+    into = {"flag_values": values}
+    flags.DEFINE_string("output_cache_dir", None, "Where to write.", required=True, **into)
+    flags.DEFINE_list("pipeline_options", [], "Flags for Apache Beam, which then builds.", **into)
+    flags.DEFINE_bool("ignore_other_caches", False, "Build a task cached elsewhere too.", **into)
+    flags.DEFINE_bool("overwrite", False, "Build even where a fresh cache exists.", **into)
+    flags.DEFINE_integer("min_shards", -1, "The fewest files of a split. -1: any.", **into)
+    flags.DEFINE_integer("max_shards", -1, "The most files of a split. -1: any.", **into)
+    flags.DEFINE_integer("base_seed", None, "Seeds the random steps before the cache.", **into)
+    flags.DEFINE_bool("enable_char_counts", True, "Characters are always counted.", **into)
+
+
+def _verify(values: flags.FlagValues) -> None:
+    into = {"flag_values": values}
+    flags.DEFINE_list("cache_dir", None, "Folders that hold caches.", required=True, **into)
+
+
+def _export(values: flags.FlagValues) -> None:
+    into = {"flag_values": values}
+    flags.DEFINE_string("output_dir", None, "A new or empty folder.", required=True, **into)
+    flags.DEFINE_integer("num_shards", 1, "How many files to write.", 1, 512, **into)
+    flags.DEFINE_integer("num_epochs", 1, "How many passes to write.", lower_bound=1, **into)
+    flags.DEFINE_bool("shuffle", True, "Shuffle the examples.", **into)
+    flags.DEFINE_enum(
+        "feature_converter", "none", CONVERTERS, "Write model features, not the task's.", **into
+    )
+
+
+def _train_vocab(values: flags.FlagValues) -> None:
+    into = {"flag_values": values}
+    flags.DEFINE_string("output", None, "The model file to write.", required=True, **into)
+    flags.DEFINE_integer("vocab_size", 32000, "The number of pieces.", lower_bound=4, **into)
+    flags.DEFINE_enum("model_type", "unigram", ["unigram", "bpe", "char", "word"], "", **into)
+    flags.DEFINE_integer("max_examples", 1_000_000, "The sample's size.", lower_bound=1, **into)
+    flags.DEFINE_float("character_coverage", 0.9995, "The share of characters kept.", **into)
+    flags.DEFINE_bool("byte_fallback", False, "Spell other characters in bytes.", **into)
+
+
+COMMANDS = {
+    "demo": Command("demo", "Run a small built-in mixture. It needs no network."),
+    "list": Command("listing", "List the registered tasks and mixtures.", (_modules,)),
+    "show": Command(
+        "show", "Show decoded examples, and one packed row.", (_modules, _data, _rows, _show)
+    ),
+    "cache": Command(
+        "cache", "Tokenize tasks once, into a cache.", (_modules, _chosen_tasks, _cache)
+    ),
+    "verify": Command("verify", "Check the checksums of caches.", (_verify, _chosen_tasks)),
+    "export": Command(
+        "export", "Write packed rows as TFRecord files.", (_modules, _data, _rows, _export)
+    ),
+    "train-vocab": Command(
+        "train_vocab", "Train a SentencePiece model on a task.", (_modules, _data, _train_vocab)
+    ),
+}

@@ -1,0 +1,58 @@
+"""`textmix train-vocab`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+from absl import flags
+
+from textmix.cli import choosing
+from textmix.core import columns
+from textmix.core.errors import TextmixError
+from textmix.providers import base, statistics
+from textmix.providers.pipeline import Pipeline, unwrapped
+from textmix.sources.passes import Reading
+from textmix.vocabularies.training import train_sentencepiece
+
+
+def _texts(task: Any, count: int, values: flags.FlagValues) -> Iterator[bytes]:
+    """Yields the text of a random sample, from before the first step that needs a vocabulary."""
+    reading, features = (
+        Reading(values.split, True, values.seed, task=task.name),
+        task.output_features,
+    )
+    pipeline = Pipeline.of(task.source._pass, reading)
+    for step in [*task._steps(True, None), *task._steps(False, None)]:
+        if unwrapped(step.function) in statistics.TOKENIZERS:
+            break
+        pipeline = pipeline.apply(step, reading)
+    if not (keys := [key for key in statistics.texts(pipeline.schema) if key in features]):
+        raise TextmixError(f"{reading.label}none of {list(features)} is text before tokenize.")
+    for block, _ in pipeline.plan(reading).open():
+        for key in keys:
+            column = block[key].slice(0, count)
+            while pa.types.is_large_list(column.type):
+                column = columns.values(column)
+            yield from column.to_pylist()
+        if (count := count - len(block)) <= 0:
+            return
+
+
+def run(values: flags.FlagValues) -> None:
+    """Each task of a mixture gives its share of the sample, or all that it has."""
+    provider = choosing.provider(values)
+    base.check_split(provider, values.split)
+    tasks = [task for task in getattr(provider, "tasks", [provider]) if values.split in task.splits]
+    rates = getattr(provider, "rate_per_task_name", {provider.name: 1.0})
+    total = sum(rates[task.name] for task in tasks) or 1.0
+    counts = {task: round(values.max_examples * rates[task.name] / total) for task in tasks}
+    texts = [text for task in tasks if counts[task] for text in _texts(task, counts[task], values)]
+    train_sentencepiece(
+        texts,
+        values.output,
+        values.vocab_size,
+        values.model_type,
+        character_coverage=values.character_coverage,
+        byte_fallback=values.byte_fallback,
+    )
+    print(f"Wrote {values.vocab_size:,} pieces to {values.output}, from {len(texts):,} texts.")
