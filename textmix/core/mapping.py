@@ -69,8 +69,6 @@ def _unbatched_spec(spec: Any) -> Any:
 class Traced:
     """A function traced on the leaves of an example, or of a batch."""
 
-    # Tracing for this executor keeps loops and branches in the form that it can run.
-    @tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
     def __init__(
         self, fn: Callable[..., Any], spec: wire.Spec, num_seeds: int = 0, batched: bool = False
     ):
@@ -171,10 +169,7 @@ class Traced:
         found = wire.leaf_columns(self._input_spec, data)
         if seed_pairs is not None:
             found.append(columns.from_dense(seed_pairs))
-        # This executor stays on the calling thread. TensorFlow's shared threads may all be
-        # inside callbacks that wait for this very result.
-        executor = tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
-        with tf.device("/CPU:0"), executor:
+        with tf.device("/CPU:0"):
             wires = self._compute(found, len(data))
         computed = (wire.receive(*pair) for pair in zip(self._computed, wires, strict=True))
         leaves = (next(computed) if index is None else found[index] for index in self._handed_on)
