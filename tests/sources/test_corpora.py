@@ -16,7 +16,9 @@ def test_multi30k(shared, read, split, count):
     rows = read(source)
     assert len(rows) == source.num_input_examples("train") == count
     for code, path in sides.items():
-        assert [row[code] for row in rows] == gzip.open(path).read().decode().split("\n")[:count]
+        assert [row[code] for row in rows] == gzip.decompress(path.read_bytes()).decode().split(
+            "\n"
+        )[:count]
     assert sum("\t" in row["de"] for row in rows) == (split == "train")
 
 

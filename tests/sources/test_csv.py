@@ -24,6 +24,8 @@ def separated(delimiter):
         separated(";"),
         separated("\t"),
         separated("|"),
+        separated(", "),
+        "Survey results\n" + separated("; "),
         CLEAN.replace("\n", "\r\n"),
         "\n" + CLEAN.replace("NA\n", "NA\n\n,\n  \n") + "\n\n",
         "Survey results\n" + CLEAN,
@@ -68,6 +70,12 @@ def test_a_bad_third_line_is_named_or_counted(write, read, skipped, line, messag
     source = CsvDataSource(files, on_error="skip")
     assert read(source) == [{"en": "a", "de": "b"}, {"en": "c", "de": "d"}]
     assert skipped(source) == 1
+
+
+def test_a_space_that_starts_a_value_stays_unless_the_header_has_one_too(write, read):
+    assert read(CsvDataSource(write("a,b\n1, x\n"))) == [{"a": "1", "b": " x"}]
+    assert read(CsvDataSource(write("a, b\n1,  x\n"))) == [{"a": "1", "b": " x"}]
+    assert read(CsvDataSource(write("1, x\n2, y\n"), ",", ["a", "b"], header=False))[0]["b"] == " x"
 
 
 def test_quotes_can_be_plain_text(write, read):

@@ -129,6 +129,30 @@ def test_reading_resumes_after_any_block(numbered):
         assert rest == [found for found, _ in whole[index + 1 :]]
 
 
+def test_a_task_over_the_source_is_cached_and_resumed(numbered, listed, tmp_path):
+    def as_text(row):
+        return {"text": row["text"] if isinstance(row, dict) else row}
+
+    steps = [textmix.map_over_dataset(as_text), textmix.preprocessors.tokenize_and_append_eos]
+    features = {"text": textmix.Feature(textmix.ByteVocabulary())}
+    task = textmix.Task(
+        "numbers", numbered(30, 9), features, [*steps, textmix.CacheDatasetPlaceholder()]
+    )
+    options = {"sequence_length": {"text": 8}, "batch_size": 2}
+    with textmix.Loader(task, **options) as first, textmix.Loader(task, **options) as second:
+        next(first)
+        second.set_state(first.get_state())
+        assert next(second)["text"].tolist() == next(first)["text"].tolist()
+    textmix.cache_task(task, tmp_path / "cache")
+    before = textmix.get_global_cache_dirs()
+    textmix.set_global_cache_dirs([tmp_path / "cache"])
+    try:
+        cached = listed(textmix.get_dataset(task, use_cached=True))
+    finally:
+        textmix.set_global_cache_dirs(before)
+    assert [row["text"] for row in cached] == [r["text"] for r in listed(textmix.get_dataset(task))]
+
+
 @pytest.fixture(scope="module")
 def bucket():
     """A bucket on an S3 server that runs in this process, on loopback."""

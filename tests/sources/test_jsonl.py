@@ -33,7 +33,7 @@ def test_text_stays_text(write, read):
 def test_fields_that_are_not_named_may_hold_anything(write, read):
     files = write('{"m": {"a": "x", "b": 1}, "c": null}\n{"m": {"a": "y", "b": []}, "d": 2}')
     assert read(JsonlDataSource(files, ["m.a"])) == [{"m": {"a": "x"}}, {"m": {"a": "y"}}]
-    with pytest.raises(TextmixError, match="no field 'm.aa'. Did you mean 'm.a'"):
+    with pytest.raises(TextmixError, match=r"no field 'm\.aa'\. Did you mean 'm\.a'"):
         read(JsonlDataSource(files, ["m.aa"]))
 
 

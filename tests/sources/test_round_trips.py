@@ -123,6 +123,14 @@ def test_csv(save, check, rows, delimiter, end, encoding, packed, ways):
     check(source, [dict(zip(("first", "second", "third"), r, strict=True)) for r in expected], ways)
 
 
+@given(st.lists(st.tuples(LINE, TEXT), min_size=1, max_size=8), WAYS)
+def test_csv_with_a_space_after_each_comma(write, check, rows, ways):
+    rows = [[field.replace("\r", "") for field in row] for row in rows]
+    lines = [", ".join('"' + field.replace('"', '""') + '"' for field in row) for row in rows]
+    source = textmix.CsvDataSource(write("\n".join(["a, b", *lines])))
+    check(source, [{"a": a, "b": b} for a, b in rows], ways)
+
+
 @given(RECORDS, st.integers(1, 20), WAYS)
 def test_parquet(write, check, records, group, ways):
     files = write(b"")

@@ -243,7 +243,7 @@ def test_a_builder_that_reads_in_its_own_way_is_sharded_too(tmp_path):
 
 
 def test_mistakes_are_named(folder, tmp_path):
-    with pytest.raises(TextmixError, match="'no_such_dataset:1.0.0'") as caught:
+    with pytest.raises(TextmixError, match="TFDS dataset 'no_such_dataset:") as caught:
         TfdsDataSource("no_such_dataset:1.0.0", folder).get_dataset("train")
     assert len(str(caught.value)) < 1000
     with pytest.raises(TextmixError, match="Did you mean 'train'"):

@@ -185,7 +185,7 @@ def _fault(layout: Layout, width: int) -> str:
 def _fields(text: bytes, layout: Layout) -> pa.Array:
     """Parses rows that are known to be sound."""
     # The leading line end stops Arrow from taking a record's first character for a mark.
-    text = b"\n" + text.replace(b"\r\n", b"\n")
+    text = b"\n" + layout.dialect.unspaced(text).replace(b"\r\n", b"\n")
     wanted = sorted({str(position) for position in layout.positions.values()})
     table = pyarrow.csv.read_csv(
         pa.BufferReader(text),

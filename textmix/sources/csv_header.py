@@ -5,6 +5,7 @@ import dataclasses
 import io
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -56,10 +57,19 @@ class _Sample:
     def cells(self, row: int) -> list[str]:
         if self.widths[row] == csv_rows.MISQUOTED or len(self.text(row)) > _HEADER_BYTES:
             return []
-        text = io.StringIO(self.text(row).decode(errors="replace"), newline="")
-        quoting = csv.QUOTE_MINIMAL if self.dialect.quoted else csv.QUOTE_NONE
+        text = io.StringIO(
+            self.dialect.unspaced(self.text(row)).decode(errors="replace"), newline=""
+        )
+        quoting: Any = csv.QUOTE_MINIMAL if self.dialect.quoted else csv.QUOTE_NONE
         found = next(csv.reader(text, delimiter=self.dialect.delimiter, quoting=quoting))
         return [cell.strip() for cell in found]
+
+    def has_all_spaces(self) -> bool:
+        """Whether a space follows every delimiter, in the header and at least one more row."""
+        wide = [(self.text(row), width) for row, width in enumerate(self.widths) if width > 1]
+        return len(wide) > 1 and all(
+            len(text) - len(self.dialect.unspaced(text)) == width - 1 for text, width in wide
+        )
 
     def line_after(self, row: int) -> int:
         return int(self._rows.lines[self._filled[row] + 1])
@@ -85,6 +95,15 @@ class _Sample:
             if any(self.cells(row)[1:]) and self.fit(row) >= 0.9 and row + 1 < len(self.widths):
                 return row
         return 0
+
+
+def _sample(head: bytes, final: bool, dialect: Dialect, header: bool) -> _Sample:
+    """Without a header, nothing shows that a space after a delimiter is not part of the text."""
+    if header and dialect.delimiter in ",;":
+        spaced = _Sample(head, final, dataclasses.replace(dialect, spaced=True))
+        if spaced.has_all_spaces():
+            return spaced
+    return _Sample(head, final, dialect)
 
 
 def _head(text: lines.TextFile) -> tuple[bytes, bool]:
@@ -126,7 +145,8 @@ def find(
 ) -> Layout | None:
     """Returns the layout of a file, or None if it is blank."""
     path, (head, final) = text.file.path, _head(text)
-    samples = [_Sample(head, final, Dialect(each, quoted)) for each in delimiter or _DELIMITERS]
+    dialects = [Dialect(each, quoted) for each in delimiter or _DELIMITERS]
+    samples = [_sample(head, final, dialect, header) for dialect in dialects]
     samples = [sample for sample in samples if len(sample.widths)]
     if not samples and final:
         return None

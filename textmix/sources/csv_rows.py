@@ -10,7 +10,7 @@ from textmix.sources import lines, marks
 
 BLANK, MISQUOTED = 0, -1  # Widths that stand for rows which hold no record.
 _LF, _CR, _SPACE, _QUOTE = b'\n\r "'
-_QUOTED = 256  # Added to a delimiter's code, to make one number of a dialect.
+_QUOTED, _SPACED = 256, 512  # Added to a delimiter's code, to make one number of a dialect.
 
 
 @compiled
@@ -19,7 +19,7 @@ def _scan(data: np.ndarray, dialect: int, final: bool, out: np.ndarray) -> int:
 
     If `out` is too short, its last entry describes the last row.
     """
-    delimiter, quoted, size = dialect % _QUOTED, dialect >= _QUOTED, len(data)
+    delimiter, quoted, size = dialect % _QUOTED, dialect & _QUOTED > 0, len(data)
     count = at = line = 0
     while at < size:
         width, filled, broken, fresh, first_line = 1, False, False, True, line
@@ -28,6 +28,7 @@ def _scan(data: np.ndarray, dialect: int, final: bool, out: np.ndarray) -> int:
             at += 1
             if byte == delimiter:
                 width, fresh = width + 1, True
+                at += dialect >= _SPACED and at < size and data[at] == _SPACE
                 continue
             opens = fresh and quoted and byte == _QUOTE and not broken
             filled, fresh = filled or byte != _SPACE, False
@@ -45,7 +46,7 @@ def _scan(data: np.ndarray, dialect: int, final: bool, out: np.ndarray) -> int:
             if at == size and not final:
                 return count
             after = data[at] if at < size else _LF
-            broken = not closed or not (after == delimiter or after == _LF or after == _CR)
+            broken = not closed or (after != delimiter and after != _LF and after != _CR)
             if broken and opened_line == first_line:  # A stray quote spoils only its own line.
                 at, line = opened_at, opened_line
         if not final and (at == size or (at == size - 1 and data[at] == _CR)):
@@ -57,6 +58,24 @@ def _scan(data: np.ndarray, dialect: int, final: bool, out: np.ndarray) -> int:
         out[row, 1] = MISQUOTED if broken else width if filled else BLANK
         count += 1
     return count
+
+
+@compiled
+def _unspace(data: np.ndarray, dialect: int, out: np.ndarray) -> int:
+    """Copies sound rows without the space after each delimiter. Returns their new size."""
+    size, fresh, in_quotes, is_quoted, separated = 0, True, False, False, False
+    for byte in data:
+        if separated and byte == _SPACE:
+            separated = False
+            continue
+        if fresh:
+            is_quoted = dialect & _QUOTED > 0 and byte == _QUOTE
+        in_quotes ^= is_quoted and byte == _QUOTE
+        separated = not in_quotes and byte == dialect % _QUOTED
+        fresh = separated or (not in_quotes and byte in (_LF, _CR))
+        out[size] = byte
+        size += 1
+    return size
 
 
 def _measure(data: bytes, dialect: int) -> tuple[int, int]:
@@ -82,12 +101,21 @@ class Rows:
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:
+    """How fields are written. In a `spaced` file, one space belongs to each delimiter."""
+
     delimiter: str
     quoted: bool
+    spaced: bool = False
 
     @property
     def _code(self) -> int:
-        return ord(self.delimiter) + _QUOTED * self.quoted
+        return ord(self.delimiter) + _QUOTED * self.quoted + _SPACED * self.spaced
+
+    def unspaced(self, text: bytes) -> bytes:
+        if not self.spaced:
+            return text
+        out = np.empty(len(text), np.uint8)
+        return out[: _unspace(np.frombuffer(text, np.uint8), self._code, out)].tobytes()
 
     @property
     def framing(self) -> marks.Framing:

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -111,7 +112,7 @@ class Marks:
         for low in range(first, stop, step):
             edges = [self.at(index)[0] for index in range(low, min(low + step, stop) + 1)]
             data = storage.read(self._file, edges[0], edges[-1])
-            for start, end in zip(edges, edges[1:], strict=False):
+            for start, end in itertools.pairwise(edges):
                 if end > start:
                     yield data[start - edges[0] : end - edges[0]]
 

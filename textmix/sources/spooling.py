@@ -38,7 +38,7 @@ def mapped(batches: Iterator[pa.RecordBatch]) -> list[pa.RecordBatch]:
             content = mmap.mmap(out.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise TextmixError(
-            f"Cannot unpack the data to a temporary file: {error}. Set TMPDIR to a folder with room."
+            f"Cannot unpack to a temporary file: {error}. Set TMPDIR to a folder with room."
         ) from error
     return list(pa.ipc.open_stream(pa.py_buffer(content)))
 
