@@ -1,4 +1,4 @@
-"""`demo_mix`: two tasks over Python's own documentation, mixed by characters. It needs no network."""
+"""`demo_mix`: two tasks over Python's own documentation, mixed by characters."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from textmix import preprocessors
 
 VOCABULARY = textmix.SentencePieceVocabulary(demo_data.ModelFile())
 FEATURES = {"inputs": textmix.Feature(VOCABULARY), "targets": textmix.Feature(VOCABULARY)}
-SEQUENCE_LENGTH = {"inputs": 128, "targets": 128}
+SEQUENCE_LENGTH = {"inputs": 96, "targets": 256}
 
 
 @textmix.map_over_dataset

@@ -23,7 +23,8 @@ _MODULES = (
     "locale logging logging.handlers mailbox mimetypes operator optparse os pathlib pdb pickle "
     "pkgutil platform pprint pydoc queue random re shlex shutil smtplib socket socketserver "
     "statistics string subprocess tarfile tempfile textwrap threading timeit tokenize traceback "
-    "typing unittest urllib.parse urllib.request uuid warnings weakref xml.etree.ElementTree zipfile"
+    "typing unittest urllib.parse urllib.request uuid warnings weakref xml.etree.ElementTree "
+    "zipfile"
 )
 
 

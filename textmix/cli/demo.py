@@ -28,9 +28,9 @@ def run(values: flags.FlagValues) -> None:
         print(f"  {task.name:<16} share {share:.1%}  {count:,} examples")
     options = {"sequence_length": lengths, "shuffle": True, "num_epochs": None}
     rows = next(get_dataset(mixture, batch_size=32, **options).as_numpy_iterator())
-    fullest = np.argmax(rows["targets_segment_ids"].max(axis=1) == 3)
+    chosen = np.argmax(rows["targets_segment_ids"].max(axis=1) == 4)
     print()
-    print_row({key: value[fullest] for key, value in rows.items()}, mixture.output_features)
+    print_row({key: value[chosen] for key, value in rows.items()}, mixture.output_features)
     converter = EncDecFeatureConverter()
     dataset = get_dataset(mixture, feature_converter=converter, batch_size=32, **options)
     print("\nBatch shapes")

@@ -27,10 +27,10 @@ class Reporter:
     def add(self, block: Block) -> None:
         if len(block.tally):
             self._totals += blocks.totals(block.tally, len(self._tasks))
-            self._log(self._totals > 10 * self._logged, "so far")
+            self._log(self._totals > 10 * self._logged, "So far")
 
     def finish(self) -> None:
-        self._log(self._totals > self._logged, "in all")
+        self._log(self._totals > self._logged, "In all")
 
     def losses(self) -> dict[str, int]:
         """Returns the totals that are not 0, over all tasks, by kind."""
@@ -41,4 +41,4 @@ class Reporter:
         for kind, (level, what) in _LOSSES.items():
             for task in np.flatnonzero(due[:, kind]):
                 self._logged[task, kind] = total = self._totals[task, kind]
-                logging.log(level, "%s%d %s %s.", self._tasks[task], total, what, when)
+                logging.log(level, "%s%s, %d %s.", self._tasks[task], when, total, what)
