@@ -25,6 +25,7 @@ def separated(delimiter):
         separated("\t"),
         separated("|"),
         separated(", "),
+        separated(", ").replace('50, "', '50,"'),
         "Survey results\n" + separated("; "),
         CLEAN.replace("\n", "\r\n"),
         "\n" + CLEAN.replace("NA\n", "NA\n\n,\n  \n") + "\n\n",

@@ -242,6 +242,11 @@ def test_a_builder_that_reads_in_its_own_way_is_sharded_too(tmp_path):
     assert shards == [[5, 7], [6]]
 
 
+def test_the_mock_data_of_tfds_is_read(tmp_path, read):
+    with tfds.testing.mock_data(num_examples=4):
+        assert len(read(TfdsDataSource("source_sorted", tmp_path, ["train"]))) == 4
+
+
 def test_mistakes_are_named(folder, tmp_path):
     with pytest.raises(TextmixError, match="TFDS dataset 'no_such_dataset:") as caught:
         TfdsDataSource("no_such_dataset:1.0.0", folder).get_dataset("train")

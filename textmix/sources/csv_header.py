@@ -65,11 +65,14 @@ class _Sample:
         return [cell.strip() for cell in found]
 
     def has_all_spaces(self) -> bool:
-        """Whether a space follows every delimiter, in the header and at least one more row."""
-        wide = [(self.text(row), width) for row, width in enumerate(self.widths) if width > 1]
-        return len(wide) > 1 and all(
-            len(text) - len(self.dialect.unspaced(text)) == width - 1 for text, width in wide
-        )
+        """Whether the header and a row have spaces after delimiters, and only quotes lack them."""
+        spaces, before_quote = [], f'{self.dialect.delimiter}"'.encode()
+        for row in np.flatnonzero(self.widths > 1).tolist():
+            text = self.text(row)
+            spaces.append(len(text) - len(self.dialect.unspaced(text)))
+            if spaces[-1] + text.count(before_quote) < self.widths[row] - 1:
+                return False
+        return any(spaces[:1]) and any(spaces[1:])
 
     def line_after(self, row: int) -> int:
         return int(self._rows.lines[self._filled[row] + 1])

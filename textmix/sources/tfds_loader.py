@@ -217,7 +217,7 @@ class LazyTfdsLoader:
 
         def make(shuffle: bool, seed: int) -> tf.data.Dataset:
             return self._prepared(reading.split).as_dataset(
-                self._tfds_split(reading.split),
+                split=self._tfds_split(reading.split),
                 shuffle_files=shuffle,
                 decoders=self._decoders,
                 read_config=dataclasses.replace(self.read_config, shuffle_seed=seed),
