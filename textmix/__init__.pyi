@@ -23,6 +23,11 @@ from .converters.shifting import make_autoregressive_inputs as make_autoregressi
 from .core.errors import TextmixError as TextmixError
 from .core.seeds import map_seed_manager as map_seed_manager
 from .core.shards import ShardInfo as ShardInfo
+from .evaluation.evaluator import Evaluator as Evaluator
+from .evaluation.loggers import JSONLogger as JSONLogger
+from .evaluation.loggers import Logger as Logger
+from .evaluation.loggers import PyLoggingLogger as PyLoggingLogger
+from .evaluation.loggers import TensorBoardLogger as TensorBoardLogger
 from .loading.loader import Loader as Loader
 from .mixing.unimax import unimax_rates as unimax_rates
 from .packing.datasets import trim_and_pack_dataset as trim_and_pack_dataset
@@ -34,6 +39,16 @@ from .preprocessors.mapping import set_preprocessor_seed as set_preprocessor_see
 from .preprocessors.placeholder import CacheDatasetPlaceholder as CacheDatasetPlaceholder
 from .providers.batches import get_dataset as get_dataset
 from .providers.caching import cache_task as cache_task
+from .providers.fewshot import FewshotDataSource as FewshotDataSource
+from .providers.fewshot import fewshot_preprocessor as fewshot_preprocessor
+from .providers.helpers import TruncatedDatasetProvider as TruncatedDatasetProvider
+from .providers.helpers import mixture_or_task_with_new_vocab as mixture_or_task_with_new_vocab
+from .providers.helpers import (
+    mixture_or_task_with_truncated_data as mixture_or_task_with_truncated_data,
+)
+from .providers.helpers import (
+    mixture_with_missing_task_splits_removed as mixture_with_missing_task_splits_removed,
+)
 from .providers.mixture import Mixture as Mixture
 from .providers.rates import mixing_rate_num_characters as mixing_rate_num_characters
 from .providers.rates import mixing_rate_num_examples as mixing_rate_num_examples

@@ -103,7 +103,7 @@ def test_other_names_of_fields_and_roles_work():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "example 0.*the role 'Assistant'. Did you mean 'assistant'"),
+        ({}, "example 0.*the role .*Assistant.* Did you mean .*assistant"),
         ({"roles": {"Assistant": (100, 1)}, "loss_roles": ["Assistant"]}, "the id of a marker"),
         ({"roles": {"user": ("", "")}}, "loss_roles must name some roles"),
         ({"roles": {"assistant": "a"}}, r"\(before, after\)"),

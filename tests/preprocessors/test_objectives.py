@@ -65,7 +65,8 @@ def test_inputs_and_targets_rebuild_the_documents_in_full_rows(sizes, length, de
     step = functools.partial(SPANS, noise_density=density, mean_noise_span_length=mean)
     examples = read(task_of(documents(sizes), step), {"inputs": length})
     assert [token for e in examples for token in restored(e)] == list(range(2, 2 + sum(sizes)))
-    assert all(len(each["inputs"]) == length for each in examples[:-1])
+    slack = density / mean >= 1 - density  # Then each kept token brings a sentinel of its own.
+    assert all(len(each["inputs"]) >= length - slack for each in examples[:-1])
 
 
 def test_text_is_rebuilt_with_t5s_vocabulary(t5_model):
