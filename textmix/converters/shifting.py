@@ -69,3 +69,8 @@ def make_autoregressive_inputs(
             raise TextmixError(f"sequence_id must be a vector of integers, not {sequence_id}.")
         sequence_id = tf.cast(sequence_id, tf.int64)
     return tf.cast(decoder_inputs(targets, sequence_id, bos_id), output_dtype or targets.dtype)
+
+
+def non_padding_position(tensor: Any, dtype: tf.DType = tf.int32, pad_id: int = 0) -> tf.Tensor:
+    """Returns 1 where a value is not `pad_id`. Prefer segment ids, as a real token may equal it."""
+    return tf.cast(tf.not_equal(tensor, pad_id), dtype)

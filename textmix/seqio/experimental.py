@@ -1,0 +1,5 @@
+"""The names of `seqio.experimental`."""
+
+from textmix import FewshotDataSource, fewshot_preprocessor
+
+__all__ = ["FewshotDataSource", "fewshot_preprocessor"]
