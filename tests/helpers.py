@@ -54,8 +54,10 @@ def dataset_of(examples, dtype=tf.int32):
 def plain(value):
     if isinstance(value, dict):
         return {key: plain(part) for key, part in value.items()}
-    if isinstance(value, tf.RaggedTensor | tf.compat.v1.ragged.RaggedTensorValue):
+    if isinstance(value, tf.RaggedTensor):
         return value.to_list()
+    if isinstance(value, np.ndarray) and value.dtype == object and value.ndim:
+        return list(map(plain, value))
     return value if isinstance(value, bytes) else np.asarray(value).tolist()
 
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 from textmix.core import wire
 from textmix.core.callbacks import call_python
 from textmix.core.errors import TextmixError
-from textmix.core.plans import Plan, describe
+from textmix.core.plans import Plan
 from textmix.core.reports import Reporter
 from textmix.core.streams import STATE_VERSION, Stream
 
@@ -56,7 +56,7 @@ class _Server:
         return self._plan.open(state), Reporter(self._plan.tasks)
 
     def __call__(self, position: bytes) -> list[Any]:
-        """Returns the next position, an error message, the block's size, and its wires."""
+        """Returns the next position, the block's size, and its wires."""
         try:
             stream, reporter = self._resume(position)
             for block, state in stream:
@@ -68,29 +68,29 @@ class _Server:
                         if len(self._open) > _OPEN_STREAMS:
                             del self._open[next(iter(self._open))]
                     after = (ticket + json.dumps([STATE_VERSION, state])).encode()
-                    return [after, b"", np.int64(len(block)), *self._send(block.data)]
+                    return [after, np.int64(len(block)), *self._send(block.data)]
             reporter.finish()
-            return [position, b"", np.int64(0), *self._nothing]
+            return [position, np.int64(0), *self._nothing]
         except TextmixError as error:
-            return [position, describe(error).encode(errors="replace"), np.int64(0), *self._nothing]
+            message = str(error).encode(errors="replace").decode()
+        raise TextmixError(message)  # TensorFlow appends the traceback, so it is kept short.
 
 
 def as_dataset(plan: Plan) -> tf.data.Dataset:
     """Returns the plan's examples, or its batches. The plan is the attribute `textmix_plan`."""
     spec, server = plan.schema.spec, _Server(plan)
     leaves = wire.leaves(spec)
-    dtypes = [tf.string, tf.string, tf.int64, *(d for leaf in leaves for d in wire.dtypes(leaf))]
+    dtypes = [tf.string, tf.int64, *(d for leaf in leaves for d in wire.dtypes(leaf))]
     leading = [None, plan.batch_size] if plan.batch_size else [None]
 
     def advance(position: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        after, failure, size, *parts = call_python(server, [position], dtypes)
-        for scalar in (after, failure, size):
+        after, size, *parts = call_python(server, [position], dtypes)
+        for scalar in (after, size):
             scalar.set_shape([])
         for leaf, leaf_wire in zip(leaves, wire.grouped(leaves, parts), strict=True):
             for part in leaf_wire:
                 part.set_shape([*leading, *leaf.shape] if wire.is_fixed(leaf) else [None])
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=failure == "", data=[failure])]):
-            return after, (tf.identity(size), *parts)
+        return after, (size, *parts)
 
     def examples(size: tf.Tensor, *parts: tf.Tensor) -> tf.data.Dataset:
         if leaves and all(map(wire.is_fixed, tf.nest.flatten(spec))):

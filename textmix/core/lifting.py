@@ -16,7 +16,7 @@ _ELEMENT_WISE: dict[str, tuple[str, ...] | None] = {
     **dict.fromkeys(["Identity", "StringJoin", "StringLower", "StringUpper", "StringStrip"], _ANY),
     **dict.fromkeys(["StaticRegexReplace", "StaticRegexFullMatch", "StringLength"], _ANY),
     **dict.fromkeys(["AsString", "StringToNumber", "StringToHashBucketFast", "Cast"], _ANY),
-    **dict.fromkeys(["AddV2", "Sub", "Mul", "Neg", "Abs", "RealDiv", "SelectV2"], _ANY),
+    **dict.fromkeys(["Add", "AddV2", "Sub", "Mul", "Neg", "Abs", "RealDiv", "SelectV2"], _ANY),
     **dict.fromkeys(["FloorDiv", "FloorMod", "Minimum", "Maximum"], _ANY),
     **dict.fromkeys(["Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"], _ANY),
     **dict.fromkeys(["LogicalAnd", "LogicalOr", "LogicalNot"], _ANY),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 
 from textmix.core import columns, hazards, lifting, seeds, wire
 from textmix.core.blocks import Block, Count
@@ -19,6 +20,7 @@ from textmix.core.plans import Schema, Step
 
 # Stateful ops whose results do not depend on the order of the calls.
 _HARMLESS = ("Assert", "LookupTableFind", "Sentencepiece", "If", "While", "StatefulPartitionedCall")
+_AUTOGRAPH = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)  # As tf.data has it.
 
 
 def normalized(value: Any) -> Any:
@@ -39,9 +41,7 @@ def call(fn: Callable[..., Any], element: Any, seed_pairs: Any = None) -> Any:
     if seed_pairs is not None:
         count = seed_pairs.shape[-2]
         options = {"seed": seed_pairs[..., 0, :]} if count == 1 else {"seeds": seed_pairs}
-    converted = tf.__internal__.autograph.tf_convert(
-        fn, tf.__internal__.autograph.control_status_ctx(), convert_by_default=True
-    )
+    converted = tf.__internal__.autograph.tf_convert(fn, _AUTOGRAPH)
     result = converted(*(element if type(element) is tuple else [element]), **options)
     return normalized(tuple(result) if isinstance(result, list) else result)
 

@@ -199,6 +199,8 @@ def describe(error: BaseException) -> str:
     if not isinstance(error, tf.errors.OpError):
         return f"{type(error).__name__}: {error}"
     message = error.message.split("\n\t [[")[0]
+    if "TextmixError: " in message:
+        return message.split("TextmixError: ", 1)[1].split("\nTraceback")[0]
     if "assertion failed: [" in message:
         return message.split("assertion failed: [", 1)[1].removesuffix("]")
     if message.startswith("Graph execution error"):

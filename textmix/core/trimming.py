@@ -96,14 +96,14 @@ def trim_step(
     Args:
       schema: That of the examples.
       lengths: The features to trim.
-      reserve: Room to leave, as for EOS.
+      reserve: Room to leave in the last dimension that has a length, as for EOS.
       from_left: Whether to keep the end, not the start.
       counted: Whether the tokens were tallied before, so that those cut must be taken off.
     """
     limits = {key: limits_of(key, size) for key, size in with_followers(schema, lengths).items()}
     spec, first = schema.features("trim"), leaders(schema, limits)
     for key, sizes in limits.items():
-        sizes[0] = sizes[0] and sizes[0] - reserve
+        sizes[-1] = sizes[-1] and sizes[-1] - reserve
         shape = sequence_spec(schema, key, "trim", len(sizes)).shape.as_list()
         for axis, size in enumerate(sizes):
             if size is not None and shape[axis] is not None:
