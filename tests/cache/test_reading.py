@@ -1,0 +1,172 @@
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+import textmix
+from tests.fixtures import formats
+from tests.helpers import firsts, range_task, read, text_task, texts, token_task
+from textmix import ShardInfo, TextmixError, cache_task, get_dataset, preprocessors
+from textmix.cache import order
+
+MARK = [textmix.CacheDatasetPlaceholder()]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path):
+    textmix.add_global_cache_dirs([tmp_path / "cache"])
+    return tmp_path / "cache"
+
+
+def suffix_step(suffix):
+    return textmix.map_over_dataset(lambda example: {"targets": example["text"] + suffix})
+
+
+def test_a_sorted_cache_is_shuffled_globally(cache):
+    cache_task(token_task("t", [[2]] * 5000 + [[3]] * 5000, MARK), cache, min_shards=4)
+    for shard in (None, ShardInfo(1, 2)):
+        found = firsts(get_dataset("t", use_cached=True, shuffle=True, shard_info=shard), 1000)
+        assert 450 <= found.count(2) <= 550
+
+
+@pytest.mark.parametrize("group_bytes", [order.GROUP_BYTES, 20_000])
+@pytest.mark.parametrize("hosts", [1, 3])
+def test_each_epoch_is_a_new_permutation_over_all_hosts(cache, monkeypatch, group_bytes, hosts):
+    monkeypatch.setattr(order, "GROUP_BYTES", group_bytes)
+    task = range_task("t", 2, 9000, preprocessors=MARK)
+    cache_task(task, cache, min_shards=7)
+    options = {"use_cached": True, "num_epochs": 2}
+    parts = [
+        firsts(task.get_dataset(shard_info=ShardInfo(i, hosts), **options)) for i in range(hosts)
+    ]
+    first, second = np.concatenate([np.reshape(part, (2, -1)) for part in parts], axis=1).tolist()
+    assert sorted(first) == sorted(second) == list(range(2, 9002))
+    assert first != second
+    assert firsts(get_dataset(task, use_cached=True)) == list(range(2, 9002))
+
+
+@given(
+    st.sampled_from([1, 4096, 4097, 65_537, 262_145]) | st.integers(1, 20_000), st.integers(0, 99)
+)
+def test_the_order_is_a_permutation_at_any_size(size, seed):
+    found = order.permuted(0, size, size, seed)
+    np.testing.assert_array_equal(np.sort(found), np.arange(size))
+    np.testing.assert_array_equal(order.permuted(size // 2, size, size, seed), found[size // 2 :])
+
+
+def test_steps_after_the_cache_still_run_and_see_every_feature(tmp_path, cache):
+    count = textmix.map_over_dataset(lambda x: {"targets": [tf.strings.length(x["text"]) + 5]})
+    cache_task(text_task("t", tmp_path / "a.txt", ["ab"]), cache)
+    mixture = textmix.Mixture("m", [text_task("t", tmp_path / "a.txt", after=[count])], 1)
+    assert read(get_dataset(mixture, use_cached=True)) == [{"targets": [7, 1]}]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"before": [suffix_step("?")]}, "the preprocessor '<lambda>' changed"),
+        ({"before": []}, "the preprocessors were"),
+        ({"vocabulary": textmix.UnigramVocabulary(["ab!"])}, "the vocabulary of 'targets' changed"),
+        ({"lines": ["ba"]}, "the source files changed"),
+        ({"skip_header_lines": 1}, "options changed"),
+    ],
+)
+def test_a_stale_cache_says_what_changed_and_is_rebuilt(tmp_path, cache, change, message):
+    options = {"before": [suffix_step("!")]}
+    cache_task(text_task("t", tmp_path / "a.txt", ["ab"], **options), cache)
+    text_task("t", tmp_path / "a.txt", **options | change)
+    with pytest.raises(TextmixError, match=f"Task 't'.*stale: .*{message}"):
+        get_dataset("t", use_cached=True)
+    textmix.set_global_cache_dirs([cache], allow_stale=True)
+    assert texts(get_dataset("t", use_cached=True)) == ["ab!"]
+    textmix.set_global_cache_dirs([cache])
+    cache_task("t", cache)
+    assert read(get_dataset("t", use_cached=True)) == read(get_dataset("t"))
+
+
+def test_a_file_that_a_users_function_reads_is_watched_too(tmp_path, cache):
+    path = tmp_path / "a.txt"
+    task = text_task("t", path, ["ab"]).replace(
+        source=textmix.FunctionDataSource(
+            lambda split, shuffle_files: tf.data.TextLineDataset(str(path)), ["train"]
+        )
+    )
+    cache_task(task, cache)
+    path.write_text("cd\n")
+    with pytest.raises(TextmixError, match="the source files changed"):
+        get_dataset(task, use_cached=True)
+
+
+def test_copied_or_unreachable_data_is_not_stale(tmp_path, cache):
+    cache_task(text_task("t", tmp_path / "a.txt", ["ab"]), tmp_path / "first")
+    shutil.copytree(tmp_path / "first", cache)
+    text_task("t", tmp_path / "copy.txt", ["ab"])
+    assert texts(get_dataset("t", use_cached=True)) == ["ab"]
+    text_task("t", tmp_path / "gone.txt")
+    assert texts(get_dataset("t", use_cached=True)) == ["ab"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [Path.unlink, lambda p: p.write_bytes(b""), lambda p: p.write_bytes(p.read_bytes()[:-9])],
+)
+def test_a_damaged_shard_is_named_and_rebuilt(cache, damage):
+    cache_task(range_task("t", 2, 10, preprocessors=MARK), cache, min_shards=2)
+    damage(shard := max(cache.glob("t/*.arrow")))
+    with pytest.raises(TextmixError, match=shard.name):
+        get_dataset("t", use_cached=True)
+    cache_task("t", cache)
+    assert firsts(get_dataset("t", use_cached=True)) == list(range(2, 12))
+
+
+def test_a_newer_or_damaged_manifest_is_explained(cache):
+    cache_task(range_task("t", 2, 1, preprocessors=MARK), cache)
+    for text, message in [(json.dumps({"format_version": 99}), "Upgrade"), ("{", "damaged")]:
+        (cache / "t/manifest.json").write_text(text)
+        with pytest.raises(TextmixError, match=message):
+            get_dataset("t", use_cached=True)
+
+
+def test_the_cache_of_format_1_still_opens_and_is_fresh():
+    textmix.set_global_cache_dirs([formats.FOLDER / "cache_v1"])
+    formats.register()
+    assert texts(get_dataset("words", use_cached=True)) == [line.upper() for line in formats.LINES]
+
+
+def test_seqios_cache_is_read_as_it_is(shared, t5_model, cache):
+    features = dict.fromkeys(
+        ["inputs", "targets"], textmix.Feature(textmix.SentencePieceVocabulary(t5_model))
+    )
+    lines = [
+        gzip.decompress((shared / f"corpora/multi30k/val.{n}.gz").read_bytes()).splitlines()
+        for n in ("en", "de")
+    ]
+    examples = [{"inputs": a, "targets": b} for a, b in zip(*lines, strict=True)][:40]
+    source = textmix.InMemoryDataSource({"validation": examples})
+    steps = [preprocessors.tokenize, *MARK, preprocessors.append_eos]
+    task = textmix.Task("captions_en_de", source, features, steps)
+    shutil.copytree(shared / "fixtures/seqio_cache", cache)
+    cached, fresh = (read(get_dataset(task, "validation", use_cached=use)) for use in (True, False))
+    assert sorted(cached, key=str) == sorted(({k: x[k] for k in cached[0]} for x in fresh), key=str)
+    assert textmix.mixing_rate_num_examples(task, split="validation") == 40
+    (shard := min(cache.glob("*/*.tfrecord-*"))).write_bytes(b"")
+    with pytest.raises(TextmixError, match=shard.name):
+        get_dataset(task, "validation", use_cached=True)
+
+
+def test_a_cache_on_an_object_store_is_read_through_a_bounded_copy(bucket, monkeypatch, tmp_path):
+    monkeypatch.setenv("TEXTMIX_HOME", str(tmp_path))
+    monkeypatch.setenv("TEXTMIX_LOCAL_COPY_BYTES", "10000")
+    task = range_task("a:b", 2, 2000, preprocessors=MARK)
+    for overwrite in (False, True):
+        cache_task(task, f"{bucket}/cache", min_shards=8, overwrite=overwrite)
+    textmix.set_global_cache_dirs([f"{bucket}/cache"])
+    assert sorted(firsts(get_dataset(task, use_cached=True, shuffle=True))) == list(range(2, 2002))
+    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("shards/*")) <= 10_000
+    assert len(textmix.utils.list_files(f"{bucket}/cache/a/b/*")) == 9
