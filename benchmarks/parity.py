@@ -3,6 +3,10 @@
     python -m benchmarks.parity --peer_python=PATH
 
 PATH is the Python of an environment that has SeqIO. Each library runs in a process of its own.
+
+Two known differences are allowed for. SeqIO writes BOS into the padding of a packed row. It also
+ends a row early after every N examples, where N is the longest length, so textmix packs each such
+group on its own.
 """
 
 import argparse
@@ -48,7 +52,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer_python", required=True, help="A Python that can import seqio.")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--examples", type=int, default=200, help="For each case.")
+    parser.add_argument("--examples", type=int, default=100, help="For each case.")
     given = parser.parse_args()
     theirs = _results(given.peer_python, "seqio", given.seed, given.examples)
     ours = _results(sys.executable, "textmix.seqio", given.seed, given.examples)

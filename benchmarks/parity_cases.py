@@ -18,6 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 Cases = Iterator[tuple[str, Callable[[], Any]]]
+BOS = 31
 PAIR = {"inputs": 9, "targets": 7}
 TRIPLE = {**PAIR, "suffixes": 4}
 
@@ -59,20 +60,40 @@ class Examples:
         )
 
 
+def _in_groups(pack: Callable[..., Any], data: Any, row: int, in_order: Any) -> tf.data.Dataset:
+    """SeqIO also ends a row after every `row` examples, so textmix gets them in such groups."""
+    if in_order is True:
+        return pack(data)
+    held = list(data.as_numpy_iterator())
+    groups = (_dataset(held[start : start + row]) for start in range(0, len(held), row))
+    return tf.data.experimental.from_list([each for group in groups for each in pack(group)])
+
+
+def _without_bos_in_padding(row: dict[str, Any]) -> dict[str, Any]:
+    """SeqIO writes BOS at the first position of a packed row's padding."""
+    tokens, padding = row["decoder_input_tokens"], row["decoder_segment_ids"] == 0
+    return row | {"decoder_input_tokens": tf.where(padding & (tokens == BOS), 0, tokens)}
+
+
 def _converter_cases(lib: Any, examples: Examples, in_order: Any) -> Cases:
-    def run(kind: str, options: dict[str, Any], data: Any, lengths: dict[str, int]) -> Any:
+    def convert(kind: str, options: dict[str, Any], data: Any, lengths: dict[str, int]) -> Any:
         packing = {"pack": in_order} if options.get("pack") else {}
         converter = getattr(lib, f"{kind}FeatureConverter")(**options | packing)
         if kind in ("PassThrough", "PrePackedLM", "PrePackedPrefixLM"):  # SeqIO gives no lengths.
-            return converter(data, lengths)
-        return [dict(converter.get_model_feature_lengths(lengths)), converter(data, lengths)]
+            return [converter(data, lengths)]
+        widths = dict(converter.get_model_feature_lengths(lengths))
+        if not packing:
+            return [converter(data, lengths), widths]
+        rows = _in_groups(lambda d: converter(d, lengths), data, max(widths.values()), in_order)
+        mended = in_order is True and options.get("bos_id")
+        return [rows.map(_without_bos_in_padding) if mended else rows, widths]
 
     def case(kind: str, data: Any, lengths: dict[str, int], **options: Any) -> Any:
         shown = ", ".join(
             f"{key}={value}" for key, value in options.items() if "features" not in key
         )
         name = f"{kind}({shown}) of {'+'.join(data.element_spec)}"
-        return name, functools.partial(run, kind, options, data, lengths)
+        return name, functools.partial(convert, kind, options, data, lengths)
 
     def masked() -> dict[str, Any]:
         targets = examples.tokens(7)
@@ -89,7 +110,7 @@ def _converter_cases(lib: Any, examples: Examples, in_order: Any) -> Cases:
         ("PrefixSuffixLM", TRIPLE),
         ("Decoder", TRIPLE),
     ]
-    for pack, bos_id in itertools.product([False, True], [0, 31]):
+    for pack, bos_id in itertools.product([False, True], [0, BOS]):
         options = {"pack": pack, "bos_id": bos_id}
         for kind, lengths in plain:
             yield case(kind, examples.within(lengths), lengths, **options)
@@ -110,9 +131,7 @@ def _converter_cases(lib: Any, examples: Examples, in_order: Any) -> Cases:
         yield case(kind, examples.within(lengths), lengths, pack=False, **passed)
     yield case("PassThrough", examples.within(PAIR), PAIR)
     for kind, lengths in [("LM", single), ("PrefixLM", PAIR)]:
-        data = getattr(lib, f"{kind}FeatureConverter")(pack=in_order)(
-            examples.within(lengths), lengths
-        )
+        data = convert(kind, {"pack": True}, examples.within(lengths), lengths)[0]
         yield case(f"PrePacked{kind}", data, lengths)
     lengths = {k + end: n for k, n in PAIR.items() for end in ("", "_positions", "_segment_ids")}
     yield case(
@@ -122,8 +141,8 @@ def _converter_cases(lib: Any, examples: Examples, in_order: Any) -> Cases:
 
 def _packed(lib: Any, data: tf.data.Dataset, in_order: Any) -> tf.data.Dataset:
     options = {} if in_order is True else {"packing": in_order}
-    keys = sorted(k + end for k in PAIR for end in ("", "_positions", "_segment_ids"))
-    return lib.trim_and_pack_dataset(data, PAIR, **options).map(lambda e: {k: e[k] for k in keys})
+    pack = functools.partial(lib.trim_and_pack_dataset, feature_lengths=PAIR, **options)
+    return _in_groups(pack, data, max(PAIR.values()), in_order)
 
 
 def _preprocessor_cases(lib: Any, examples: Examples, in_order: Any) -> Cases:
@@ -152,7 +171,7 @@ def _preprocessor_cases(lib: Any, examples: Examples, in_order: Any) -> Cases:
             call(steps.append_eos_after_trim, long, features, lengths),
         )
     yield "truncate_inputs_left", call(steps.truncate_inputs_left, long, PAIR)
-    converter = lib.EncDecFeatureConverter(pack=in_order, apply_length_check=False)
+    converter = lib.EncDecFeatureConverter(pack=False, apply_length_check=False)
     yield "apply_feature_converter", call(steps.apply_feature_converter, long, PAIR, converter)
     yield "trim_dataset", call(lib.trim_dataset, long, PAIR, features)
     yield "trim_and_pad_dataset", call(lib.trim_and_pad_dataset, long, {"targets": 7})
@@ -202,7 +221,7 @@ def _provider_cases(lib: Any, examples: Examples, in_order: Any) -> Cases:
     )
     yield "Task.get_dataset", call(task.get_dataset, PAIR, shuffle=False)
     for size in (None, 7):
-        converter = lib.EncDecFeatureConverter(pack=in_order)
+        converter = lib.EncDecFeatureConverter(pack=False)
         yield (
             f"get_dataset(batch_size={size})",
             call(lib.get_dataset, "task", PAIR, converter, batch_size=size),

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from absl import logging
 
 from textmix.converters import shifting
 from textmix.converters.base import FeatureConverter, Lengths
@@ -162,12 +163,19 @@ class PrefixLMFeatureConverter(LMFeatureConverter):
 class PrefixSuffixLMFeatureConverter(PrefixLMFeatureConverter):
     """Like `PrefixLMFeatureConverter`, with `suffixes` after the targets.
 
-    `target_suffix_weights` marks the suffix, or the targets where the suffix is empty.
+    `target_suffix_weights` marks the suffix, or the targets where the suffix is empty. As in
+    SeqIO, the inputs never carry loss, whatever `loss_on_targets_only` says.
     """
 
     TASK_FEATURES = {**PrefixLMFeatureConverter.TASK_FEATURES, "suffixes": TOKENS}
     MODEL_FEATURES = {**PrefixLMFeatureConverter.MODEL_FEATURES, "target_suffix_weights": TOKENS}
     _PARTS = ("inputs", "targets", "suffixes")
+
+    def __init__(self, loss_on_targets_only: bool = True, **kwargs: Any):
+        super().__init__(True, **kwargs)
+        if not loss_on_targets_only:
+            message = "With suffixes, loss_on_targets_only=False changes nothing, as in SeqIO."
+            logging.log_first_n(logging.WARNING, message, 1)
 
     def _widths(self, lengths: Mapping[str, Any]) -> dict[str, Any]:
         has_suffix = lengths["suffixes"] > 0

@@ -1,5 +1,6 @@
 """Ends features with the vocabulary's EOS token."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,16 +22,21 @@ def ended_features(schema: Schema, features: Features) -> list[str]:
     return [k for k, f in features.items() if f.add_eos and k in schema.spec and not f.aligned_with]
 
 
-def _appended(column: pa.Array, eos_id: int, chosen: np.ndarray, every_row: bool) -> pa.Array:
-    """Ends the chosen rows. Of nested rows, ends each if `every_row`, and else the last."""
-    inner, lengths = columns.values(column), columns.lengths(column)
-    if not pa.types.is_large_list(inner.type):
-        ends = np.full(np.count_nonzero(chosen), eos_id, inner.type.to_pandas_dtype())
-        return columns.join(column, columns.rows(ends, chosen.astype(np.int64)))
-    below = np.repeat(chosen, lengths)
-    if not every_row:
-        below &= columns.positions(lengths) == np.repeat(lengths - 1, lengths)
-    return columns.rows(_appended(inner, eos_id, below, every_row), lengths)
+def _appended(column: pa.Array, eos_id: int) -> pa.Array:
+    """Ends each innermost row."""
+    inner = columns.values(column)
+    if pa.types.is_large_list(inner.type):
+        return columns.rows(_appended(inner, eos_id), columns.lengths(column))
+    ends = np.full(len(column), eos_id, inner.type.to_pandas_dtype())
+    return columns.join(column, columns.rows(ends, np.ones(len(column), np.int64)))
+
+
+def _limits(schema: Schema, key: str, length: trimming.Length) -> list[int | None]:
+    """Returns a limit for each dimension. A single length is that of the rows that get EOS."""
+    spare = [None] * trimming.sequence_spec(schema, key, APPEND_EOS).shape.rank
+    if isinstance(length, Sequence):
+        return [*length, *spare[len(length) :]]
+    return [*spare[1:], length]
 
 
 def _followed(column: pa.Array, wanted: np.ndarray) -> pa.Array:
@@ -58,9 +64,9 @@ def append_steps(schema: Schema, features: Features) -> list[Step]:
             spec[name] = trimming.resized_spec(spec[name], [*outer, last + 1 if fixed else None])
 
     def run(block: Block) -> Block:
-        found, every = block.features, np.ones(len(block), bool)
+        found = block.features
         for key, eos_id in eos_ids.items():
-            found[key] = _appended(found[key], eos_id, every, isinstance(spec[key], tf.TensorSpec))
+            found[key] = _appended(found[key], eos_id)
             for name in schema.followers(key):
                 found[name] = _followed(found[name], columns.lengths(found[key]))
         return block.with_features(found)
@@ -98,7 +104,8 @@ def append_eos_after_trim(
     def steps(schema: Schema) -> list[Step]:
         found, schema = roles.prepared(schema, output_features)
         keys = ended_features(schema, output_features)
-        if lengths := {key: size for key, size in (sequence_length or {}).items() if key in keys}:
+        given = sequence_length or {}
+        if lengths := {key: _limits(schema, key, given[key]) for key in keys if key in given}:
             found.append(trimming.trim_step(schema, lengths, reserve=1))
             schema = found[-1].schema
         return found + append_steps(schema, output_features)

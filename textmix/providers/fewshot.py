@@ -110,7 +110,8 @@ def fewshot_preprocessor(
     Args:
       ds: Examples with `eval`, and perhaps `train`.
       inputs_prefix: Comes before each input.
-      targets_prefix: Comes after each input.
+      targets_prefix: Comes after each input. After the last, its trailing whitespace is left off,
+        because a tokenizer joins a space to the word that follows.
       example_separator: Comes after the prompt and after each shot.
       prompt: Comes first.
       reverse: Whether to write the shots from the last to the first.
@@ -126,7 +127,7 @@ def fewshot_preprocessor(
             text += tf.strings.reduce_join(
                 (solved[::-1] if reverse else solved) + example_separator
             )
-        inputs = text + inputs_prefix + example["eval"]["inputs"] + targets_prefix
+        inputs = text + inputs_prefix + example["eval"]["inputs"] + targets_prefix.rstrip()
         return {**example["eval"], "inputs": inputs}
 
     if "inputs" not in spec:

@@ -129,7 +129,7 @@ class TruncatedDatasetProvider(FunctionDataSource):
     Args:
       child: The source. Making this one does not open it.
       split_sizes: The most examples of each split. Other splits stay whole.
-      shuffle_buffer_size: If given, the examples are taken after a fixed shuffle of this reach.
+      shuffle_buffer_size: Accepted, and changes nothing. The task's own sets the shuffle.
     """
 
     def __init__(
@@ -141,10 +141,7 @@ class TruncatedDatasetProvider(FunctionDataSource):
         super().__init__(self._first, (), caching_permitted=child.caching_permitted)
         for split, size in split_sizes.items():
             check_positive(f"The size of {split!r}", size)
-        if shuffle_buffer_size is not None:
-            check_positive("shuffle_buffer_size", shuffle_buffer_size)
         self.child, self.split_sizes = child, dict(split_sizes)
-        self.shuffle_buffer_size = shuffle_buffer_size
 
     @property
     def splits(self) -> Sequence[str]:
@@ -152,8 +149,6 @@ class TruncatedDatasetProvider(FunctionDataSource):
 
     def _first(self, split: str, shuffle_files: bool) -> tf.data.Dataset:
         dataset = self.child.get_dataset(split=split, shuffle=False, seed=0, shard_info=None)
-        if self.shuffle_buffer_size and split in self.split_sizes:
-            dataset = dataset.shuffle(self.shuffle_buffer_size, 0, reshuffle_each_iteration=False)
         return dataset.take(self.split_sizes.get(split, -1))
 
     def _own_pass(self, reading: Reading) -> Pass:
@@ -162,8 +157,7 @@ class TruncatedDatasetProvider(FunctionDataSource):
 
     def _contents(self, split: str) -> tuple[Sequence[files.File], str]:
         found, rest = self.child._contents(split)
-        cut = [self.split_sizes.get(split), self.shuffle_buffer_size]
-        return found, fingerprints.digest([rest, cut])
+        return found, fingerprints.digest([rest, self.split_sizes.get(split)])
 
     def num_input_examples(self, split: str) -> int | None:
         count = self.child.num_input_examples(split)
