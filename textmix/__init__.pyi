@@ -28,6 +28,9 @@ from .evaluation.loggers import JSONLogger as JSONLogger
 from .evaluation.loggers import Logger as Logger
 from .evaluation.loggers import PyLoggingLogger as PyLoggingLogger
 from .evaluation.loggers import TensorBoardLogger as TensorBoardLogger
+from .loading.flags import dataset_from_flags as dataset_from_flags
+from .loading.flags import define_flags as define_flags
+from .loading.flags import loader_from_flags as loader_from_flags
 from .loading.loader import Loader as Loader
 from .mixing.unimax import unimax_rates as unimax_rates
 from .packing.datasets import trim_and_pack_dataset as trim_and_pack_dataset

@@ -15,6 +15,7 @@ from absl import flags, logging
 import textmix
 from textmix.cli.options import COMMANDS
 from textmix.core.errors import TextmixError, choices
+from textmix.core.modules import import_modules
 
 _HELP = {"-h", "--help", "--helpshort", "--helpfull"}
 
@@ -49,25 +50,6 @@ def _load(module: str) -> ModuleType:
     return loaded
 
 
-def _import_tasks(names: Sequence[str]) -> list[str]:
-    """Imports modules by name or by path, and returns their names."""
-    sys.path.insert(0, os.getcwd())
-    found = []
-    for name in [part.strip() for each in names for part in each.split(",") if part.strip()]:
-        if name.endswith(".py"):
-            sys.path.insert(0, str(Path(name).resolve().parent))
-        found.append(Path(name).stem if name.endswith(".py") else name)
-        try:
-            importlib.import_module(found[-1])
-        except ModuleNotFoundError as error:
-            if not f"{found[-1]}.".startswith(f"{error.name}."):
-                raise
-            raise TextmixError(
-                f"Cannot find the module {name!r}. Give its path, or run from its folder."
-            ) from error
-    return found
-
-
 def _set_up(values: flags.FlagValues) -> None:
 
     textmix.add_global_cache_dirs(
@@ -75,7 +57,7 @@ def _set_up(values: flags.FlagValues) -> None:
     )
     if values.tfds_data_dir:
         textmix.set_tfds_data_dir_override(values.tfds_data_dir)
-    values.module_import = _import_tasks(values.module_import or ["textmix_tasks.demo"])
+    values.module_import = import_modules(values.module_import or ["textmix_tasks.demo"])
 
 
 def _parse_rest(rest: list[str], values: flags.FlagValues) -> None:

@@ -1,0 +1,145 @@
+"""The data flags that any absl binary can take, and the data that they describe."""
+
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import tensorflow as tf
+from absl import flags
+
+from textmix.cache import directories
+from textmix.converters.naming import converter_named, parse_lengths
+from textmix.core.errors import TextmixError, choices
+from textmix.core.modules import import_modules
+from textmix.loading.loader import Loader
+from textmix.providers import base, batches
+from textmix.sources.tfds_loader import set_tfds_data_dir_override
+
+_CONVERTERS = ("auto", "none", "enc_dec", "lm", "prefix_lm")
+
+
+class _Lengths(flags.ArgumentParser, flags.ArgumentSerializer):
+    def parse(self, argument: Any) -> dict[str, int] | None:
+        return parse_lengths(self.serialize(argument))
+
+    def serialize(self, value: Any) -> str:
+        if not isinstance(value, Mapping):
+            return str(value)
+        return ",".join(f"{key}={length}" for key, length in value.items())
+
+
+def _define_lengths(name: str, default: Any, help: str, **options: Any) -> None:
+    flags.DEFINE(_Lengths(), name, default, help, serializer=_Lengths(), **options)
+
+
+def _define_converter(name: str, default: Any, help: str, **options: Any) -> None:
+    flags.DEFINE_enum(name, default, _CONVERTERS, help, **options)
+
+
+_FLAGS: dict[str, tuple[Any, Any, str]] = {
+    "module_import": (flags.DEFINE_multi_string, [], "A module or .py file that registers tasks."),
+    "mixture_or_task": (flags.DEFINE_string, None, "The name of a task or mixture."),
+    "split": (flags.DEFINE_string, "train", "The split to read."),
+    "sequence_length": (_define_lengths, None, "Such as inputs=512,targets=114."),
+    "batch_size": (flags.DEFINE_integer, None, "The rows of a batch."),
+    "feature_converter": (_define_converter, "auto", "auto: enc_dec with inputs, and else lm."),
+    "pack": (flags.DEFINE_bool, True, "Let the converter put several examples in a row."),
+    "shuffle": (flags.DEFINE_bool, True, "Shuffle, anew in each epoch."),
+    "seed": (flags.DEFINE_integer, 0, "Seeds the order and the random steps."),
+    "num_epochs": (flags.DEFINE_integer, None, "How many passes to make. Default: endless."),
+    "use_cached": (flags.DEFINE_bool, False, "Read the tasks' caches."),
+    "tasks_additional_cache_dirs": (flags.DEFINE_list, [], "Folders that hold caches."),
+    "allow_stale": (flags.DEFINE_bool, False, "Read those caches even if they are stale."),
+    "tfds_data_dir": (flags.DEFINE_string, None, "Replaces each TFDS source's directory."),
+}
+
+
+def define_flags(
+    flag_values: flags.FlagValues = flags.FLAGS, *, without: Collection[str] = (), **defaults: Any
+) -> None:
+    """Defines the data flags, which `dataset_from_flags` and `loader_from_flags` read.
+
+    Args:
+      flag_values: Where to define them.
+      without: Flags to leave out, because the binary fixes their values or has its own.
+      **defaults: The binary's defaults, such as `batch_size=32`.
+    """
+    for name in sorted({*without, *defaults} - _FLAGS.keys()):
+        raise TextmixError(f"There is no data flag {name!r}. {choices(name, _FLAGS, 'flags')}")
+    for name in sorted(defaults.keys() & without):
+        raise TextmixError(f"--{name} is left out, so it takes no default. Pass an override.")
+    wanted = [name for name in _FLAGS if name not in without]
+    if taken := [name for name in wanted if name in flag_values]:
+        raise TextmixError(
+            f"The flags {taken} are defined already. Call define_flags once, and name the "
+            "binary's own flags in its argument `without`."
+        )
+    for name in wanted:
+        define, default, text = _FLAGS[name]
+        define(
+            name, defaults.get(name, default), text, flag_values=flag_values, module_name=__name__
+        )
+        flag_values.register_key_flag_for_module(sys.argv[0], flag_values[name])  # For --help.
+
+
+def _arguments(values: flags.FlagValues, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Acts on the flags that set the process up, and returns the others as arguments."""
+    ours = [name for name in _FLAGS if values.find_module_defining_flag(name) == __name__]
+    if not ours or not values.is_parsed():
+        raise TextmixError(
+            "The data flags are not ready. Call textmix.define_flags() at the top of the binary, "
+            "and read the data inside the function that absl.app.run calls."
+        )
+    found = {name: default for name, (_, default, _) in _FLAGS.items()}
+    found |= {name: values[name].value for name in ours} | dict(overrides)
+    folders, allow_stale = found.pop("tasks_additional_cache_dirs"), found.pop("allow_stale")
+    directories.add_global_cache_dirs(folders, allow_stale=allow_stale)
+    if folder := found.pop("tfds_data_dir"):
+        set_tfds_data_dir_override(folder)
+    modules = found.pop("module_import")
+    import_modules([modules] if isinstance(modules, str) else modules)
+    if (name := found.pop("mixture_or_task")) is None:
+        hint = choices("", [*base.MIXTURES, *base.TASKS], "registered names")
+        raise TextmixError(f"Name a task or mixture with --mixture_or_task=NAME. {hint}")
+    found["name"] = provider = base.find(name)
+    features, lengths = provider.output_features, found["sequence_length"]
+    given = "sequence_length" in overrides or (lengths and values["sequence_length"].present)
+    if lengths and not given:  # A binary's default cannot know which features a task has.
+        found["sequence_length"] = {key: size for key, size in lengths.items() if key in features}
+    converter, pack = found["feature_converter"], found.pop("pack")
+    if isinstance(converter, str):
+        if converter not in _CONVERTERS:
+            hint = choices(converter, _CONVERTERS, "names")
+            raise TextmixError(f"No converter is named {converter!r}. {hint}")
+        found["feature_converter"] = converter = converter_named(converter, features, pack)
+    if not pack and found["batch_size"] is not None and converter is None:
+        raise TextmixError("Batches without a converter are packed. Drop --nopack, or name one.")
+    if not found["sequence_length"] and (converter or found["batch_size"] is not None):
+        example = ",".join(f"{key}=512" for key, each in features.items() if not each.aligned_with)
+        raise TextmixError(f"Rows need lengths. Pass, for example, --sequence_length={example}.")
+    return found
+
+
+def dataset_from_flags(
+    flag_values: flags.FlagValues = flags.FLAGS, **overrides: Any
+) -> tf.data.Dataset:
+    """Imports the modules that the flags name, and returns `get_dataset` of the flags.
+
+    Args:
+      flag_values: Where `define_flags` defined them.
+      **overrides: Values in place of flags, and other arguments of `get_dataset`.
+    """
+    return batches.get_dataset(**_arguments(flag_values, overrides))
+
+
+def loader_from_flags(flag_values: flags.FlagValues = flags.FLAGS, **overrides: Any) -> Loader:
+    """Imports the modules that the flags name, and returns the `Loader` of the flags.
+
+    Args:
+      flag_values: Where `define_flags` defined them.
+      **overrides: Values in place of flags, and other arguments of `Loader`.
+    """
+    arguments = _arguments(flag_values, overrides)
+    if arguments["batch_size"] is None:
+        raise TextmixError("A Loader gives batches. Pass --batch_size.")
+    return Loader(**arguments)
