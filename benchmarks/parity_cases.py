@@ -92,7 +92,7 @@ def _converter_cases(lib: Any, examples: Examples, in_order: Any) -> Cases:
         shown = ", ".join(
             f"{key}={value}" for key, value in options.items() if "features" not in key
         )
-        name = f"{kind}({shown}) of {'+'.join(data.element_spec)}"
+        name = f"{kind}({shown}) of {'+'.join(sorted(data.element_spec))}"
         return name, functools.partial(convert, kind, options, data, lengths)
 
     def masked() -> dict[str, Any]:
