@@ -47,6 +47,16 @@ def _show(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("shuffle", False, "Show random examples, not the first.", **into)
 
 
+def _inspect(values: flags.FlagValues) -> None:
+    into = {"flag_values": values}
+    flags.DEFINE_enum("feature_converter", "auto", CONVERTERS, "What makes the rows.", **into)
+    flags.DEFINE_integer("batch_size", 32, "The rows of a global batch.", 1, **into)
+    flags.DEFINE_integer("steps", None, "The run's length, to count each task's epochs.", 1, **into)
+    flags.DEFINE_integer("sample_size", None, "Examples a task. Default: up to 4096.", 1, **into)
+    flags.DEFINE_string("html", None, "A file to write the report to, as one page.", **into)
+    flags.DEFINE_bool("json", False, "Print JSON, not the tables.", **into)
+
+
 def _chosen_tasks(values: flags.FlagValues) -> None:
     into = {"flag_values": values}
     flags.DEFINE_list("tasks", [], "Names or regular expressions. Default: every task.", **into)
@@ -96,6 +106,9 @@ COMMANDS = {
     "list": Command("listing", "List the registered tasks and mixtures.", (_modules,)),
     "show": Command(
         "show", "Show decoded examples, and one packed row.", (_modules, _data, _rows, _show)
+    ),
+    "inspect": Command(
+        "inspect", "Report shares, lengths, padding and faults.", (_modules, _data, _rows, _inspect)
     ),
     "cache": Command(
         "cache", "Tokenize tasks once, into a cache.", (_modules, _chosen_tasks, _cache)

@@ -1,0 +1,35 @@
+"""`textmix inspect`."""
+
+import contextlib
+import json
+import sys
+
+from absl import flags
+
+from textmix.cli import choosing
+from textmix.converters.naming import parse_lengths
+from textmix.core import files
+from textmix.inspection import page, report, tables
+
+_OPTIONS = (
+    "split",
+    "feature_converter",
+    "batch_size",
+    "steps",
+    "sample_size",
+    "seed",
+    "use_cached",
+)
+
+
+def run(values: flags.FlagValues) -> None:
+    provider, lengths = choosing.provider(values), parse_lengths(values.sequence_length)
+    options = {name: values[name].value for name in _OPTIONS}
+    with contextlib.redirect_stdout(sys.stderr):  # What a source prints would spoil the JSON.
+        found = report.inspect(provider, sequence_length=lengths, **options)
+    if lengths is None:
+        found["notes"].append("These lengths are a default. Set them with --sequence_length.")
+    print(json.dumps(found, allow_nan=False) if values.json else tables.as_text(found), flush=True)
+    if values.html:
+        files.write(values.html, page.as_html(found).encode())
+        print(f"Wrote {values.html}.", file=sys.stderr)

@@ -1,0 +1,89 @@
+"""The page's charts, as inline SVG."""
+
+import io
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib
+import numpy as np
+from markupsafe import Markup
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import StepPatch
+from matplotlib.ticker import PercentFormatter
+
+_BLUE, _ORANGE, _GREEN, _INK = "#3b74b8", "#dd7a2a", "#69b39b", "#30363d"
+_BARS = 12
+_STYLE: Any = {
+    "svg.fonttype": "none",  # Text stays text, which matplotlib escapes.
+    "svg.hashsalt": "textmix",
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_styled = matplotlib.rc_context(_STYLE)
+
+
+def _svg(figure: Figure) -> Markup:
+    out, metadata = io.StringIO(), dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # The browser has fonts.
+        figure.savefig(out, format="svg", metadata=metadata, transparent=True)
+    text = out.getvalue()
+    return Markup(text[text.index("<svg") :])
+
+
+def _halves(histogram: list[float]) -> list[tuple[np.ndarray, np.ndarray, str]]:
+    """Returns heights, edges and colour: up to the cut-off, which is at 1, and after it."""
+    bins, heights = len(histogram) // 2, np.array(histogram)
+    edges = np.arange(2 * bins + 2) / bins
+    return [(heights[:bins], edges[: bins + 1], _BLUE), (heights[bins:], edges[bins:], _ORANGE)]
+
+
+@_styled
+def histogram(feature: Mapping[str, Any]) -> Markup:
+    figure, limit = Figure((4.6, 2.1), layout="constrained"), feature["limit"]
+    axes = figure.subplots()
+    for heights, edges, colour in _halves(feature["histogram"]):
+        axes.stairs(heights, edges * limit, fill=True, color=colour)
+    axes.axvline(limit, color=_INK, linestyle="--", linewidth=1)
+    axes.annotate(
+        f"cut-off: {limit:,}", (limit, 1), (4, -9), ("data", "axes fraction"), "offset points"
+    )
+    ticks = sorted({round(limit * half / 2) for half in range(5)})
+    axes.set_xticks(ticks, [*(f"{tick:,}" for tick in ticks[:-1]), f"{ticks[-1]:,}+"])
+    axes.set(xlabel="tokens before trimming", ylabel="examples", xlim=(0, edges[-1] * limit))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return _svg(figure)
+
+
+@_styled
+def small_histogram(feature: Mapping[str, Any]) -> Markup:
+    """Has no axes, which take twenty times as long to draw. The cut-off is the line."""
+    figure, halves = Figure((1.5, 0.3)), _halves(feature["histogram"])
+    top, end = max(feature["histogram"]), halves[1][1][-1]
+    for heights, edges, colour in halves:
+        figure.add_artist(StepPatch(heights / top, edges / end, facecolor=colour, linewidth=0))
+    figure.add_artist(Line2D([1 / end] * 2, [0, 1], color=_INK, linewidth=0.8, linestyle="--"))
+    return _svg(figure)
+
+
+@_styled
+def shares(tasks: list[Mapping[str, Any]]) -> Markup:
+    """Draws the largest tasks. The table has them all."""
+    tasks = sorted(tasks, key=lambda task: -max(task["example_share"], task["token_share"]))[:_BARS]
+    names = [t["name"] if len(t["name"]) <= 28 else f"…{t['name'][-27:]}" for t in tasks]
+    figure = Figure((4.6, max(2.1, 0.7 + 0.24 * len(tasks))), layout="constrained")
+    axes, places = figure.subplots(), np.arange(len(tasks))
+    for shift, unit, colour in [(-0.19, "example", _BLUE), (0.19, "token", _GREEN)]:
+        widths = [task[f"{unit}_share"] for task in tasks]
+        axes.barh(places + shift, widths, 0.38, color=colour, label=f"by {unit}s")
+    axes.set_yticks(places, names)
+    axes.invert_yaxis()
+    axes.locator_params("x", nbins=4)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside lower right", ncols=2, frameon=False)
+    return _svg(figure)

@@ -1,0 +1,79 @@
+"""Reads a few packed rows from the real pipeline, and describes them token by token."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from textmix.core.plans import Plan
+from textmix.core.streams import Cursor
+from textmix.inspection.text import printable
+from textmix.preprocessors.roles import Features
+from textmix.vocabularies.feature import Feature
+
+_ROWS = 3
+_SEGMENTS = 16  # Those of a row whose tokens are shown,
+_TOKENS = 150  # and how many of each.
+_CONTEXT = 4  # A character may take this many byte tokens.
+
+
+def pieces(ids: list[Any], feature: Feature) -> list[str]:
+    """Returns the text that each token adds. Decoded alone, a token would lose its space."""
+    if feature.rank != 1 or not feature.dtype.is_integer:
+        return [printable(str(value), 40) for value in ids]
+    vocabulary, found, start = feature.vocabulary, [], 0
+    for index, token in enumerate(ids):
+        if token == vocabulary.eos_id:
+            found.append("<eos>")
+            start = index + 1
+            continue
+        context = ids[max(start, index - _CONTEXT) : index]
+        before, after = vocabulary.decode(context), vocabulary.decode([*context, token])
+        if isinstance(after, str):
+            found.append(printable(after[len(os.path.commonprefix([before, after])) :], 40))
+        else:
+            found.append(f" {token}")
+    return found
+
+
+def _side(name: str, feature: Feature, ids: list, segments: list, loss: list | None) -> dict:
+    numbers, found = np.array(segments), []
+    for number in np.unique(numbers[numbers > 0]).tolist():
+        places = np.flatnonzero(numbers == number).tolist()
+        shown = places[:_TOKENS] if number <= _SEGMENTS else []
+        if shown and loss and len(places) > _TOKENS:  # The end is where a prefix's loss is.
+            shown = [*places[: _TOKENS // 2], *places[-(_TOKENS // 2) :]]
+        tokens = [ids[place] for place in shown]
+        found.append(
+            {
+                "segment": number,
+                "length": len(places),
+                "ids": tokens if feature.dtype.is_integer else None,
+                "pieces": pieces(tokens, feature),
+                "positions": [place - places[0] for place in shown],
+                "loss": [bool(loss and loss[place]) for place in shown],
+            }
+        )
+    padding = len(numbers) - int(np.count_nonzero(numbers))
+    return {"name": name, "length": len(numbers), "padding": padding, "segments": found}
+
+
+def _described(row: Mapping[str, list], sides: Sequence[Sequence[str]], features: Features) -> list:
+    found = []
+    for side in sides:
+        key = side[-1]
+        if "decoder_target_tokens" not in row:
+            parts = row[key], row[f"{key}_segment_ids"], None
+        elif key == "inputs":
+            parts = row["encoder_input_tokens"], row["encoder_segment_ids"], None
+        else:
+            names = ("target_tokens", "segment_ids", "loss_weights")
+            parts = tuple(row[f"decoder_{name}"] for name in names)  # type: ignore[assignment]
+        found.append(_side("+".join(side), features[key], *parts))
+    return found
+
+
+def first_rows(plan: Plan, sides: Sequence[Sequence[str]], features: Features) -> list[list[dict]]:
+    rows = [row for part in Cursor(plan.open).parts(_ROWS) for row in part.data.to_pylist()]
+    return [_described(row, sides, features) for row in rows]

@@ -1,0 +1,90 @@
+"""Packs the lengths of a mixed sample, as the packer would, to count rows and padding."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from textmix.core import seeds
+from textmix.inspection.measuring import Measured
+from textmix.packing import placing
+from textmix.packing.options import Packing
+
+_WINDOW = Packing().window
+_EXAMPLES = 4 * _WINDOW
+
+
+class Rows:
+    """The rows that a converter makes of some tasks' examples.
+
+    Args:
+      tasks: Their samples.
+      sides: The features of each part of a row. `prefix_lm` joins two in one part.
+      lengths: The length of each feature.
+    """
+
+    def __init__(
+        self, tasks: Sequence[Measured], sides: Sequence[Sequence[str]], lengths: Mapping[str, int]
+    ):
+        self._tasks, self._sides = tasks, sides
+        self._room = np.array([sum(lengths[key] for key in side) for side in sides], np.int64)
+        self._sizes = list(map(self._sizes_of, tasks))
+
+    def _sizes_of(self, task: Measured) -> np.ndarray:
+        sizes = np.zeros((task.count, len(self._sides)), np.int64)
+        for index, side in enumerate(self._sides):
+            for key in set(side) & set(task.features):
+                sizes[:, index] += task.features[key].lengths
+        return sizes
+
+    def _mixed(self, weights: np.ndarray, count: int) -> np.ndarray:
+        """Returns the sizes of `count` examples in these proportions, less the empty ones."""
+        edges = np.rint(np.cumsum(weights) / weights.sum() * count).astype(int)
+        counts = np.diff(edges, prepend=0)
+        pairs = zip(self._sizes, counts, strict=True)
+        sizes = np.concatenate(
+            [s[np.arange(n if len(s) else 0) % max(len(s), 1)] for s, n in pairs]
+        )
+        sizes = sizes[seeds.permutation(len(sizes), 0)]
+        return np.ascontiguousarray(sizes[sizes.any(axis=1)])
+
+    def _count(self, sizes: np.ndarray, strategy: str) -> int:
+        if not len(sizes) or strategy == "none":
+            return len(sizes)
+        if strategy == "in_order":
+            return placing.in_order(sizes, self._room).count
+        windows = np.split(sizes, range(_WINDOW, len(sizes), _WINDOW))
+        return sum(placing.best_fit(window, self._room).count for window in windows)
+
+    def endless(self, examples: np.ndarray) -> float:
+        """Returns the rows that so many examples of each task fill, within an endless run."""
+        count = self._count(self._mixed(examples, _EXAMPLES), "best_fit")
+        return float(count * examples.sum() / _EXAMPLES)
+
+    def finite(self, examples: np.ndarray) -> float:
+        """Returns the rows that they fill in a run that ends with them."""
+        if (total := round(examples.sum())) > _EXAMPLES:
+            return self.endless(examples)
+        return self._count(self._mixed(examples, total), "best_fit") if total else 0
+
+    def padding(self, shares: np.ndarray) -> list[dict]:
+        """Returns the padding of an endless run, under each strategy that suits the rows."""
+        if not len(sizes := self._mixed(shares, _EXAMPLES)):
+            return []
+        counts = {each: self._count(sizes, each) for each in ("best_fit", "in_order", "none")}
+        found = [self._described(name, sizes.sum(axis=0), rows) for name, rows in counts.items()]
+        if sum(map(len, self._sides)) == 1:  # Every row is full, and nothing is cut.
+            key = self._sides[0][0]
+            whole = [t.features[key].untrimmed if key in t.features else () for t in self._tasks]
+            mean = sum(s * np.mean(n) for s, n in zip(shares, whole, strict=True) if len(n))
+            entry = self._described("concat", self._room, 1)
+            found.insert(2, entry | {"examples_per_row": float(self._room[0] / mean)})
+        return found
+
+    def _described(self, strategy: str, tokens: np.ndarray, rows: int) -> dict:
+        spare = 1 - tokens / (rows * self._room)
+        return {
+            "strategy": strategy,
+            "padding": float(1 - tokens.sum() / (rows * self._room.sum())),
+            "by_feature": dict(zip(map("+".join, self._sides), spare.tolist(), strict=True)),
+            "examples_per_row": _EXAMPLES / rows,
+        }
