@@ -4,6 +4,7 @@ Features that the function hands on untouched never leave their columns. What it
 on whole vectors if `lifting` allows, and else in one graph loop over the block.
 """
 
+import contextvars
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from textmix.core.plans import Schema, Step
 # Stateful ops whose results do not depend on the order of the calls.
 _HARMLESS = ("Assert", "LookupTableFind", "Sentencepiece", "If", "While", "StatefulPartitionedCall")
 _AUTOGRAPH = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)  # As tf.data has it.
+# Each part of a remote job counts its elements from 0, so an int64 tensor tells their draws apart.
+GRAPH_SALT: contextvars.ContextVar[Any] = contextvars.ContextVar("salt", default=0)
 
 
 def normalized(value: Any) -> Any:
@@ -196,7 +199,7 @@ def seed_pairs(keys: np.ndarray, seed: int, count: int) -> np.ndarray:
 
 def seeds_in_graph(seed: int, index: tf.Tensor, shape: Any) -> tf.Tensor:
     """The like of `seed_pairs` for a plain dataset, where an element's index is its key."""
-    key = tf.stack([tf.constant(seed, tf.int64), index])
+    key = tf.stack([tf.bitwise.bitwise_xor(tf.constant(seed, tf.int64), GRAPH_SALT.get()), index])
     return tf.random.stateless_uniform(shape, key, 0, 2**31, tf.int64)
 
 
