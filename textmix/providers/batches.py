@@ -16,6 +16,7 @@ from textmix.packing import packer, padding
 from textmix.packing.options import Packing, truncates
 from textmix.providers import base
 from textmix.providers.mixture import Mixture
+from textmix.providers.service import check_request
 from textmix.providers.task import Task
 from textmix.sources.passes import Reading
 
@@ -77,6 +78,7 @@ def get_dataset(
     shard_info: ShardInfo | None = None,
     use_cached: bool = False,
     drop_remainder: bool = False,
+    service: str | None = None,
 ) -> tf.data.Dataset:
     """Returns a task's or mixture's data. With no options: every example once, in order.
 
@@ -93,10 +95,15 @@ def get_dataset(
       shard_info: This host's part of the data.
       use_cached: Whether to read the tasks' caches.
       drop_remainder: Whether to drop a last short batch, not fill it with rows of padding.
+      service: A tf.data service, as "grpc://host:port", whose workers read, preprocess and
+        tokenize. The order is then not fixed, and an iterator cannot be resumed.
     """
     provider = base.find(name)
     options = {"use_cached": use_cached, "shuffle": shuffle}
     reading = base.request(split, sequence_length, seed, shard_info, num_epochs, **options)
+    if service is not None:
+        reading = dataclasses.replace(reading, service=service)
+        check_request(provider, reading)
     if feature_converter is None and batch_size is None:
         return bridge.as_dataset(base.plan_for(provider, reading))
     return batched(rows_plan(provider, reading, feature_converter), batch_size, drop_remainder)

@@ -10,7 +10,7 @@ from textmix.core.plans import Plan, describe, select
 from textmix.core.shards import WHOLE
 from textmix.core.streams import State, Stream
 from textmix.preprocessors import roles
-from textmix.providers import base, cached, checks, identity, statistics
+from textmix.providers import base, cached, checks, identity, service, statistics
 from textmix.providers.pipeline import Pipeline
 from textmix.sources.passes import Reading
 
@@ -68,9 +68,11 @@ def _build(task: "Task", reading: Reading) -> Plan:
     checks.check_lengths(features, lengths)
     if reading.shuffle and not reading.buffer:
         raise TextmixError("it has shuffle_buffer_size=None, which forbids shuffle=True.")
-    pipeline, data, size = _origin(task, reading)
     steps = [] if reading.use_cached else task._steps(True, None)
     steps += task._steps(False, lengths)
+    if reading.service:
+        return _finished(service.pipeline(task, steps, reading), task, reading).plan(reading)
+    pipeline, data, size = _origin(task, reading)
     for step in steps:
         pipeline = pipeline.apply(step, reading)
     plan = _finished(pipeline, task, reading).plan(reading)

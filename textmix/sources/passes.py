@@ -33,6 +33,7 @@ class Reading:
       in_file_order: Whether a later step may depend on the order within a file.
       counting: Whether to tally each example, for a loader's statistics.
       blank: Whether only lengths matter, so that a cache's tokens need not be read.
+      service: The address of the tf.data service whose workers read and preprocess, if any.
       memo: Work that the lanes of one loader share.
     """
 
@@ -54,6 +55,7 @@ class Reading:
     in_file_order: bool = False
     counting: bool = False
     blank: bool = False
+    service: str | None = None
     memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     @property

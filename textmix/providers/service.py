@@ -1,0 +1,255 @@
+"""Runs a task's source and preprocessors on the workers of a tf.data service.
+
+A split is cut into *parts*, which the dispatcher hands out. A worker reads a part, applies every
+step to it, and sends the examples in pieces. So what a part gives, its random draws included,
+does not depend on the worker that takes it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+from absl import logging
+
+from textmix.core import extending, hazards, mapping, seeds, wire
+from textmix.core.blocks import Block
+from textmix.core.bridge import plain
+from textmix.core.errors import TextmixError
+from textmix.core.iterators import Pieces
+from textmix.core.plans import Plan, Schema, describe, select
+from textmix.core.streams import State, Stream
+from textmix.providers import base
+from textmix.providers.pipeline import Pipeline, Preprocessor
+from textmix.sources import graphs
+from textmix.sources.passes import Reading
+
+if TYPE_CHECKING:
+    from textmix.providers.task import Task
+
+_MIN_PARTS = 8  # Fewer files than this are each shared by several workers.
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc", "GeneratorDataset"}
+_UNSAVED = (
+    "the workers of a tf.data service give their examples in no fixed order. Use a Loader, or "
+    "read it without service=."
+)
+
+
+def check_request(provider: Any, reading: Reading) -> None:
+    """Refuses a request that the service would take no part in."""
+    if not isinstance(reading.service, str) or not re.fullmatch(r"[\w+]+://\S+", reading.service):
+        raise TextmixError(
+            f"service must be a dispatcher's address, as 'grpc://host:port', not "
+            f"{reading.service!r}."
+        )
+    kind = "Mixture" if hasattr(provider, "tasks") else "Task"
+    label = f"{kind} {provider.name!r}, split {reading.split!r}: "
+    if reading.use_cached:
+        raise TextmixError(
+            f"{label}the workers of a tf.data service cannot read a cache. Pass use_cached=True "
+            "or service=, not both."
+        )
+    for method in ("get_dataset", "get_task_dataset"):
+        if hasattr(provider, method) and base.is_overridden(provider, method):
+            with _refusing(label, f"{type(provider).__name__}.{method}"):
+                raise TextmixError("it is Python code. Move its work into preprocessors")
+    stages = provider._stages.values() if kind == "Mixture" else ()
+    for member in dict.fromkeys(member for stage in stages for member, _ in stage):
+        check_request(member, reading)
+
+
+@contextlib.contextmanager
+def _refusing(label: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reason = describe(error).rsplit("TextmixError: ", 1)[-1].strip().rstrip(".")
+        raise TextmixError(
+            f"{label}{what} cannot run on a tf.data service: {reason}. Or read it without service=."
+        ) from error
+
+
+def _refuse_python(nodes: Iterable[Any]) -> None:
+    if any(node.op in _PYTHON_OPS for node in nodes):
+        raise TextmixError(
+            "it calls Python, as tf.py_function, a generator, most vocabularies' encode_tf and "
+            "textmix's own datasets do. Write it with TensorFlow's ops, and make tokenize a "
+            "preprocessor of its own"
+        )
+
+
+def _nodes(dataset: tf.data.Dataset) -> list[Any]:
+    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
+    serialized = dataset._as_serialized_graph(external_state_policy=ignore).numpy()
+    graph = tf.compat.v1.GraphDef.FromString(serialized)
+    return [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Steps:
+    """The preprocessors so far, each traced once as a function of a part and its salt.
+
+    Attributes:
+      spec: That of the graph's examples. Its static shapes may be less exact than `schema`'s.
+      schema: That of the same examples without the service.
+      plain: The names of the steps that see a part as a whole.
+      makers: As in `Pipeline`.
+    """
+
+    spec: wire.Spec
+    schema: Schema
+    functions: tuple[Any, ...] = ()
+    plain: tuple[str, ...] = ()
+    makers: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def then(self, name: str, graph: Callable[[Any], Any], schema: Schema | None) -> "_Steps":
+        def salted(dataset: tf.data.Dataset, salt: tf.Tensor) -> tf.data.Dataset:
+            token = mapping.GRAPH_SALT.set(salt)
+            try:
+                result = graph(dataset)
+            finally:
+                mapping.GRAPH_SALT.reset(token)
+            if not isinstance(result, tf.data.Dataset):
+                raise TextmixError(f"it returned {type(result).__name__}. Return a tf.data.Dataset")
+            return result
+
+        signature = tf.data.DatasetSpec(self.spec), tf.TensorSpec([], tf.int64)
+        function = tf.function(salted, autograph=False).get_concrete_function(*signature)
+        _refuse_python(hazards.nodes(function.graph))
+        spec = function.structured_outputs.element_spec
+        schema = schema or self.schema.with_spec(spec)
+        if wire.empty(spec).type != wire.empty(schema.spec).type:
+            raise TextmixError(f"it would give {spec} there, not {schema.spec}. Rewrite it")
+        old, new = (s.spec if isinstance(s.spec, Mapping) else {} for s in (self.schema, schema))
+        changed = {key: name for key in (*old, *new) if old.get(key) != new.get(key)}
+        return _Steps(spec, schema, (*self.functions, function), self.plain, self.makers | changed)
+
+    def apply(self, step: Preprocessor, reading: Reading) -> "_Steps":
+        seed = seeds.derive(reading.seed, step.index)
+        try:
+            with seeds.map_seed_manager(seed):
+                transforms = extending.record(step.function, self.schema)
+        except Exception as error:
+            raise TextmixError(f"step {step.name!r} failed: {describe(error)}") from error
+        with _refusing("", f"step {step.name!r}"), seeds.map_seed_manager(seed):
+            if transforms is None:
+                steps = self.then(step.name, step.function, None)
+                return dataclasses.replace(steps, plain=(*self.plain, step.name))
+            steps = self
+            for change in transforms:
+                if not (graph := getattr(change, "graph", None)):
+                    raise TextmixError("it has no form in TensorFlow's ops. Cache the task")
+                steps = steps.then(step.name, graph, change.schema)
+            return steps
+
+
+def _stripes(graph: graphs.Graph, steps: _Steps, hosts: int) -> int:
+    """Returns into how many parts each file is cut, each of which takes every n-th record."""
+    if graph.ordered and not steps.plain and 0 < graph.count < _MIN_PARTS * hosts:
+        even = hosts // math.gcd(hosts, graph.count)
+        return even * math.ceil(_MIN_PARTS / (graph.count * even))
+    if 0 < graph.count < hosts:
+        cause = f"step {steps.plain[0]!r} needs whole files" if steps.plain else "it shuffles"
+        raise TextmixError(
+            f"{hosts} hosts cannot share the source's {graph.count} file(s) on a tf.data service, "
+            f"because {cause}. Give each host a file at least, or read it without service=."
+        )
+    return 1
+
+
+def _examples(graph: graphs.Graph, part: tf.Tensor, stripes: int) -> tf.data.Dataset:
+    records = graph.records(part // stripes).shard(stripes, part % stripes)
+    return records.map(graph.decode) if graph.decode else records
+
+
+class _Job:
+    """One pass over this host's parts. Each part ends with an empty piece that counts the others."""
+
+    def __init__(self, graph: graphs.Graph, steps: _Steps, reading: Reading, epoch: int):
+        self._reading, self._epoch, shard = reading, epoch, reading.shard
+        stripes = _stripes(graph, steps, shard.num_shards)
+        self._parts = parts = np.arange(shard.index, graph.count * stripes, shard.num_shards)
+        if reading.shuffle:
+            parts = parts[seeds.permutation(len(parts), reading.order_seed("parts", epoch))]
+        salts = seeds.scramble(parts, reading.key_seed("parts", epoch)).view(np.int64)
+
+        def read(part: tf.Tensor, salt: tf.Tensor) -> tf.data.Dataset:
+            dataset = _examples(graph, part, stripes)
+            for function in steps.functions:
+                dataset = function(dataset, salt)
+            self._pieces = Pieces(dataset)
+            pieces = self._pieces._dataset
+            end = tuple(tf.zeros([n or 0 for n in s.shape], s.dtype) for s in pieces.element_spec)
+            return pieces.concatenate(tf.data.Dataset.from_tensors(end)).enumerate()
+
+        self.dataset = tf.data.Dataset.from_tensor_slices((parts, salts)).flat_map(plain(read))
+
+    def stream(self) -> Stream:
+        reading, service = self._reading, tf.data.experimental.service
+        ended = owed = first = 0
+        seed = reading.order_seed("keys", self._epoch)
+        try:
+            with tf.device("/CPU:0"):
+                job = service.distribute(service.ShardingPolicy.DYNAMIC, reading.service)
+                iterator = iter(self.dataset.apply(job))
+            for number, piece in iterator:
+                if size := len(piece[0]):
+                    yield Block.of(self._pieces._column(*piece), reading.index, seed, first), first
+                    first, owed = first + size, owed - 1
+                else:
+                    ended, owed = ended + 1, owed + int(number)
+        except tf.errors.OpError as error:
+            message = f"{reading.label}the tf.data service failed: {describe(error)}"
+            raise TextmixError(message) from error
+        if ended != len(self._parts) or owed:
+            message = (
+                f"{reading.label}a worker of the tf.data service was lost with examples of epoch "
+                f"{self._epoch}: {ended} of {len(self._parts)} parts were read to their end."
+            )
+            if reading.epochs is not None:
+                raise TextmixError(f"{message} Read it again.")
+            logging.warning("%s", message)
+
+
+def pipeline(task: "Task", preprocessors: Sequence[Preprocessor], reading: Reading) -> Pipeline:
+    """Returns a task's examples after its preprocessors, as the service gives them."""
+    if task.requires_caching:
+        raise TextmixError(
+            "it may only be read from its cache. Pass use_cached=True, not service=."
+        )
+    with _refusing("", f"the source {type(task.source).__name__}"):
+        graph_of = graphs.graph_of(task.source, reading)
+        graph = graph_of(0)
+        probe = tf.data.Dataset.range(1).flat_map(plain(lambda part: _examples(graph, part, 1)))
+        _refuse_python(_nodes(probe))
+    steps = _Steps(probe.element_spec, Schema(probe.element_spec))
+    for step in preprocessors:
+        steps = steps.apply(step, reading)
+    found, features = steps.schema.features("A task"), task.output_features
+    if reading.keep is not None and found.keys() >= features.keys():  # The rest need not travel.
+        kept = select(steps.schema, [k for k in found if k in features or k in reading.keep])
+        steps = steps.then(kept.name, kept.graph, kept.schema)  # type: ignore[arg-type]
+    first = _Job(graph, steps, reading, 0)
+    with _refusing("", "a dataset that one of its steps reads"):
+        _refuse_python(_nodes(first.dataset))
+    if steps.plain and graph.count > 1:
+        logging.warning(
+            "%son a tf.data service, %s sees each of the %d files on its own.",
+            reading.label,
+            " and ".join(f"step {name!r}" for name in steps.plain),
+            graph.count,
+        )
+
+    def stream(epoch: int, state: State) -> Stream:
+        return (_Job(graph_of(epoch), steps, reading, epoch) if epoch else first).stream()
+
+    def epoch_plan(epoch: int) -> Plan:
+        start = functools.partial(stream, epoch)
+        return reading.plan(start, steps.schema, hazards=(reading.label + _UNSAVED,))
+
+    return Pipeline(epoch_plan, steps.schema, makers=steps.makers)
