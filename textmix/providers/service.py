@@ -168,7 +168,7 @@ def _examples(graph: graphs.Graph, part: tf.Tensor, stripes: int) -> tf.data.Dat
 
 
 class _Job:
-    """One pass over this host's parts. Each part ends with an empty piece that counts the others."""
+    """One pass over this host's parts. Each ends with an empty piece, so that losses show."""
 
     def __init__(self, graph: graphs.Graph, steps: _Steps, reading: Reading, epoch: int):
         self._reading, self._epoch, shard = reading, epoch, reading.shard

@@ -21,7 +21,6 @@ from textmix.sources.function import FileDataSource, FunctionDataSource
 from textmix.sources.memory import InMemoryDataSource
 from textmix.sources.passes import Reading
 from textmix.sources.records import ProtoDataSource, TFExampleDataSource
-from textmix.sources.storage import Storage
 from textmix.sources.text import TextLineDataSource
 from textmix.sources.tfds import TfdsDataSource
 
