@@ -116,12 +116,20 @@ def test_the_joining_of_a_prefix_may_be_changed(convert, pack):
     assert row["decoder_loss_weights"] == [0, 0, 1, 1, 0, 0, 0, int(pack), 0, 0]
 
 
-def test_a_subclasss_widths_of_zero_are_not_taken_for_padding(convert):
-    class Own(textmix.PrefixLMFeatureConverter):
-        def _concat_and_add_masks(self, features):
-            found = dict(super()._concat_and_add_masks(features))
-            return found | {"inputs_width_add_pos": tf.zeros_like(found["targets"])}
+class OwnJoining(textmix.PrefixLMFeatureConverter):
+    def _concat_and_add_masks(self, features):
+        return super()._concat_and_add_masks(features)
 
-    (row,) = convert(Own())
-    assert row["decoder_causal_attention"] == [0] * 10
-    assert row["decoder_loss_weights"] == [0, 0, 1, 1, 0, 1, 1, 1, 0, 0]
+
+def test_a_subclasss_widths_of_zero_are_not_taken_for_padding():
+    examples = dataset_of([{"inputs": [], "targets": [5, 1]}, {"inputs": [8], "targets": [9, 1]}])
+    (row,) = read(OwnJoining()(examples, {"inputs": 3, "targets": 3}))
+    assert row["decoder_loss_weights"] == [1, 1, 0, 1, 1, 0]
+
+
+def test_a_subclass_cannot_lose_a_loss_mask_unnoticed():
+    source = textmix.InMemoryDataSource({"train": [EXAMPLES[0] | {"loss_mask": [0, 1]}]})
+    mask = textmix.ContinuousFeature(aligned_with="targets")
+    task = textmix.Task("masked", source, dict.fromkeys(LENGTHS, feature()) | {"loss_mask": mask})
+    with pytest.raises(textmix.TextmixError, match=r"drops \['loss_mask'\]"):
+        textmix.get_dataset(task, sequence_length=LENGTHS, feature_converter=OwnJoining())

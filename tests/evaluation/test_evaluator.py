@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 import textmix
-from textmix import TextmixError, metrics, testing
-from textmix.evaluation.evaluator import Evaluator
-from textmix.evaluation.loggers import JSONLogger
+from textmix import Evaluator, JSONLogger, TextmixError, metrics, testing
 from textmix.metrics import ModelOutputType
 
 VOCABULARY = textmix.ByteVocabulary()

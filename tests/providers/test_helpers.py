@@ -4,7 +4,13 @@ import textmix
 from tests.helpers import BYTES, firsts, range_task, text_task, texts
 from textmix import MixtureRegistry, TaskRegistry, TextmixError
 
-WORDS = textmix.UnigramVocabulary(["a", "b"])
+
+class Shouting(textmix.ByteVocabulary):
+    def _encode(self, s):
+        return super()._encode(s.upper())
+
+
+LOUD = Shouting()
 with_new_vocab = textmix.mixture_or_task_with_new_vocab
 truncated = textmix.mixture_or_task_with_truncated_data
 
@@ -18,10 +24,10 @@ def nested(tmp_path):
 
 
 def test_a_new_vocabulary_reaches_every_task_and_keeps_the_rates(nested):
-    new = with_new_vocab("outer", "new", new_vocab=WORDS)
+    new = with_new_vocab("outer", "new", new_vocab=LOUD)
     assert new is MixtureRegistry.get("new")
     assert new.rate_per_task_name == {"new.a": 3, "new.inner.a": 1, "new.inner.b": 3}
-    assert firsts(textmix.get_dataset("new.inner.b")) == list(WORDS.encode("b")) * 4
+    assert texts(textmix.get_dataset("new.inner.b")) == ["B"] * 4
     assert nested.output_features["targets"].vocabulary is BYTES
 
 
@@ -38,12 +44,12 @@ def test_a_derived_mixture_keeps_its_class_and_its_stages():
 
 def test_a_name_that_is_taken_registers_nothing(nested):
     with pytest.raises(TextmixError, match="already registered"):
-        with_new_vocab("outer", "inner", new_vocab=WORDS)
+        with_new_vocab("outer", "inner", new_vocab=LOUD)
     assert set(TaskRegistry.names()) == {"a", "b"}
 
 
 def test_new_features_must_match_the_old_unless_asked(nested):
-    features = {"inputs": textmix.Feature(WORDS)}
+    features = {"inputs": textmix.Feature(LOUD)}
     with pytest.raises(TextmixError, match="validate_features=False"):
         with_new_vocab("a", "new", new_output_features=features)
     with pytest.raises(TextmixError, match="exactly one"):
@@ -55,7 +61,7 @@ def test_new_features_must_match_the_old_unless_asked(nested):
 def test_a_placeholder_goes_before_the_steps_that_need_lengths():
     last = textmix.preprocessors.append_eos_after_trim
     task = range_task("a", 2, 1, preprocessors=[textmix.preprocessors.tokenize, last])
-    new = with_new_vocab(task, "new", new_vocab=WORDS, add_cache_placeholder=True)
+    new = with_new_vocab(task, "new", new_vocab=LOUD, add_cache_placeholder=True)
     assert new.preprocessors[1:] == (textmix.CacheDatasetPlaceholder(), last)
 
 

@@ -126,10 +126,24 @@ class PrefixLMFeatureConverter(LMFeatureConverter):
         spec |= {key: schema.spec[key] for key in kept}
         return Step("join inputs and targets", Schema(spec, {**schema.roles, **roles}), run)
 
+    def _align_step(self, before: Schema, after: Schema) -> Step:
+        """Ties what a subclass joined to the tokens, so that a width of 0 is not padding."""
+        aligned = [name for key in self._PARTS for name in before.followers(key)]
+        if lost := [name for name in aligned if name not in after.spec]:
+            raise TextmixError(
+                f"{type(self).__name__}._concat_and_add_masks drops {lost}. Return each with a "
+                "value for every joined token."
+            )
+        tied = [*self._widths(dict.fromkeys(self._PARTS, 0)), *aligned]
+        roles = {**after.roles, **dict.fromkeys(tied, Role(0, False, "targets"))}
+        return Step("align", Schema(after.spec, roles), lambda block: block)
+
     def _positions(self, features: Row) -> Any:
         if "targets_positions" in features:
             return features["targets_positions"]
-        return tf.range(tf.size(features["targets"]))
+        if isinstance(targets := features["targets"], np.ndarray):
+            return np.arange(targets.shape[1])
+        return tf.range(tf.size(targets))
 
     def _convert_example(self, features: Row) -> Row:
         positions = self._positions(features)
@@ -148,7 +162,9 @@ class PrefixLMFeatureConverter(LMFeatureConverter):
     ) -> tf.data.Dataset:
         ds = extending.extend(ds, lambda schema: [fitting.strip_step(schema, list(self._PARTS))])
         if overrides(self, "_concat_and_add_masks"):
+            before = extending.schema_of(ds)
             ds = ds.map(self._concat_and_add_masks)
+            ds = extending.extend(ds, lambda after: [self._align_step(before, after)])
         else:
             ds = extending.extend(ds, lambda schema: [self._join_step(schema)])
         return super()._convert_features(
