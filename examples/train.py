@@ -22,7 +22,7 @@ textmix.define_flags(
     without=["feature_converter", "pack"],
     module_import=["textmix_tasks.demo"],
     mixture_or_task="demo_mix",
-    sequence_length={"inputs": 32, "targets": 160},
+    sequence_length={"inputs": 64, "targets": 128},
     batch_size=8,
 )
 flags.DEFINE_string("workdir", None, "The folder for checkpoints and metrics.", required=True)
@@ -161,6 +161,8 @@ def main(arguments: Sequence[str]) -> None:
             model = Transformer(vocab_size, sum(lengths.values()), FLAGS.width, FLAGS.layers)
             Path(FLAGS.workdir).mkdir(parents=True, exist_ok=True)
             train(model, loader, Path(FLAGS.workdir))
+            for task, counts in loader.stats()["tasks"].items():
+                print(f"{task}: {counts['tokens']:,} tokens, {counts['tokens_cut']:,} more cut")
         evaluate(model, provider, lengths, loader.step)
     except textmix.TextmixError as error:
         raise SystemExit(str(error)) from None

@@ -1,6 +1,5 @@
 """Reads a few packed rows from the real pipeline, and describes them token by token."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,7 +30,10 @@ def pieces(ids: list[Any], feature: Feature) -> list[str]:
         context = ids[max(start, index - _CONTEXT) : index]
         before, after = vocabulary.decode(context), vocabulary.decode([*context, token])
         if isinstance(after, str):
-            found.append(printable(after[len(os.path.commonprefix([before, after])) :], 40))
+            # A character whose bytes were not all there changes with this token.
+            while not after.startswith(before):
+                before = before[:-1]
+            found.append(printable(after[len(before) :], 40))
         else:
             found.append(f" {token}")
     return found

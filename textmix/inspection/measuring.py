@@ -151,10 +151,11 @@ def _measure(task: Any, reading: Reading, size: int) -> Measured:
         count=len(block),
         whole=all(each.whole for each in legs),
         examples=None if read is None else read * len(block) / max(leg.read, 1),
-        discarded=sum(
+        discarded=_tallied(block, Count.TOKENS_CUT)
+        - sum(
             _tallied(after, Count.TOKENS_CUT) - _tallied(before, Count.TOKENS_CUT)
             for transform, before, after in leg.changes
-            if transform.name != "trim"
+            if transform.name == "trim"
         ),
         dropped=float(1 - np.prod(np.clip(passing, 0, 1))),
         malformed=int(totals[0][Count.MALFORMED]),

@@ -12,11 +12,11 @@ from textmix.sources.passes import Reading
 def _solved(rising: Callable[[float], float], target: float) -> float:
     """Returns where a function that rises from 0 reaches a target. Most are linear."""
     low, high = 0.0, target * target / rising(target)
-    if np.isclose(rising(high), target, rtol=1e-9):
+    if np.isclose(rising(high), target, rtol=1e-12, atol=0):
         return high
     while rising(high) < target:
         low, high = high, 2 * high
-    for _ in range(30):
+    for _ in range(45):
         middle = (low + high) / 2
         low, high = (middle, high) if rising(middle) < target else (low, middle)
     return high
@@ -68,11 +68,12 @@ class Schedule:
         """Returns each task's examples between two points, which count in the mixture's unit."""
         before, after = (self._drawn(self._provider, at, self.unit) for at in (start, stop))
         found = after - before
-        return np.where(found > after * 1e-12, found, 0.0)
+        return np.where(found > after * 1e-11, found, 0.0)
 
     def shares(self, stage: int) -> np.ndarray:
         """Returns each task's share of the examples at the start of a stage."""
-        found = self.between(self.starts[stage], self.starts[stage] + 1)
+        start, stop = [*self.starts, np.inf][stage : stage + 2]
+        found = self.between(start, min(stop, start + 1 + start / 1e4))  # Wide enough for floats.
         return found / found.sum()
 
     def run(self, rows: float, rows_of: Callable[[np.ndarray], float]) -> np.ndarray:
