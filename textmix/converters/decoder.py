@@ -107,7 +107,7 @@ class PrefixLMFeatureConverter(LMFeatureConverter):
 
         def run(block: Block) -> Block:
             lengths = {key: columns.lengths(block[key]) for key in self._PARTS}
-            total = sum(lengths.values())
+            total = np.sum(list(lengths.values()), axis=0)
             found = {key: block[key] for key in kept}
             found["targets"] = columns.join(*(block[key] for key in self._PARTS))
             for key, width in self._widths(lengths).items():

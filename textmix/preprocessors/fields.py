@@ -11,6 +11,7 @@ from textmix.core.nesting import flatten_dict
 from textmix.preprocessors.mapping import map_over_dataset
 
 
+@tf.autograph.experimental.do_not_convert
 def _field(example: Any, name: str, user: str) -> Any:
     """Returns a feature. A name with dots reaches into nested dicts."""
     if not isinstance(example, Mapping):
