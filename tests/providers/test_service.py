@@ -391,15 +391,16 @@ def test_an_iterator_is_not_resumed_at_other_examples(service, tmp_path):
 
 def test_examples_lost_with_a_worker_are_an_error(tmp_path):
     servers = tf.data.experimental.service
-    dispatcher = servers.DispatchServer(servers.DispatcherConfig(worker_timeout_ms=1000))
+    dispatcher = servers.DispatchServer()
     config = servers.WorkerConfig(dispatcher.target.split("://")[1], heartbeat_interval_ms=100)
     worker = servers.WorkerServer(config)
     lines = ["x" * 500] * 20_000
     task = task_of(text_source(tmp_path, lines), [lambda dataset: dataset.skip(1), *TOKENIZE])
     blocks = textmix.get_dataset(task, service=dispatcher.target).textmix_plan.open()
     next(blocks)
+    port = int(worker._address.rpartition(":")[2])
     worker.stop()
-    worker = servers.WorkerServer(config)
+    worker = servers.WorkerServer(config._replace(port=port))
     try:
         with pytest.raises(TextmixError, match=r"lost with examples of epoch 0: 0 of 1 parts"):
             list(blocks)
