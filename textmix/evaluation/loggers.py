@@ -199,7 +199,8 @@ def _append(path: str, line: bytes) -> None:
 def _rows(
     dataset: tf.data.Dataset, inferences: Mapping[str, Any] | None, targets: Sequence[Any] | None
 ) -> Iterator[dict[str, Any]]:
-    columns = ({} if targets is None else {"target": targets}) | dict(inferences or {})
+    columns: dict[str, Any] = {} if targets is None else {"target": targets}
+    columns |= inferences or {}
     columns |= {f"aux_{name}": column for name, column in columns.pop("aux_value", {}).items()}
     for example, *items in zip(dataset.as_numpy_iterator(), *columns.values(), strict=True):
         yield {"input": example} | dict(zip(columns, items, strict=True))
