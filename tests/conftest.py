@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import hypothesis
 import pytest
 
@@ -75,3 +76,19 @@ def python(tmp_path):
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def bucket():
+    """A bucket on an S3 server that runs in this process, on loopback."""
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    address = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    options = {"endpoint_url": address, "key": "test", "secret": "test"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setitem(fsspec.config.conf, "s3", options)
+        fsspec.filesystem("s3").mkdir("corpus")
+        yield "s3://corpus"
+    server.stop()

@@ -22,7 +22,7 @@ def make_mixture(folder):
     a = text_task("a", folder / "a.txt", after=[crop, odd])
     b = text_task("b", folder / "a.txt", after=[twice, crop])
     c = text_task("c", folder / "c.txt")
-    return textmix.Mixture("m", {a: 3, b: 1, c: 0.5}, stages={300: {a: 1, b: 1, c: 1}})
+    return textmix.Mixture("m", {a: 3, b: 1, c: 0.5}, stages={300: {a: 1, b: 0.01, c: 0.01}})
 
 
 @pytest.fixture

@@ -153,22 +153,6 @@ def test_a_task_over_the_source_is_cached_and_resumed(numbered, listed, tmp_path
     assert [row["text"] for row in cached] == [r["text"] for r in listed(textmix.get_dataset(task))]
 
 
-@pytest.fixture(scope="module")
-def bucket():
-    """A bucket on an S3 server that runs in this process, on loopback."""
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    address = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    options = {"endpoint_url": address, "key": "test", "secret": "test"}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("no_proxy", "127.0.0.1")
-        patch.setitem(fsspec.config.conf, "s3", options)
-        fsspec.filesystem("s3").mkdir("corpus")
-        yield "s3://corpus"
-    server.stop()
-
-
 def test_remote_files_give_what_local_ones_give(numbered, read, bucket, ending, tmp_path):
     numbered(3000, 5, width=1000)
     for path in tmp_path.glob("part-*"):

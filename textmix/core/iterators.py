@@ -39,6 +39,7 @@ class Pieces:
 
         options = tf.data.Options()
         options.deterministic = True
+        options.experimental_optimization.inject_prefetch = False  # No pass may start early.
         # Callbacks that wait for this iterator may hold all the threads of the shared pool.
         options.threading.private_threadpool_size = 1 + min(threads.lookahead(share), 16)
         with tf.device("/CPU:0"):
@@ -47,7 +48,12 @@ class Pieces:
                 dataset = dataset.batch(PIECE_ROWS)
             else:
                 dataset = dataset.ragged_batch(PIECE_ROWS).map(plain(flat))
+            # Making an iterator takes tens of milliseconds, which would stall short epochs. So one
+            # iterator makes every pass, and an empty piece ends each.
+            end = tuple(tf.zeros([0, *part.shape[1:]], part.dtype) for part in dataset.element_spec)
+            dataset = dataset.concatenate(tf.data.Dataset.from_tensors(end)).repeat()
             self._dataset = dataset.with_options(options)
+        self._idle: list[Any] = []
 
     def _column(self, marks: tf.Tensor, *parts: tf.Tensor) -> pa.Array:
         wires = wire.grouped(self._leaves, [part.numpy() for part in parts])
@@ -60,17 +66,19 @@ class Pieces:
         done, saved_at, snapshot = state or (0, 0, None)
         try:
             with tf.device("/CPU:0"):
-                iterator = iter(self._dataset)
+                iterator = self._idle.pop() if self._idle else iter(self._dataset)
                 if snapshot is not None and not _restore(iterator, snapshot):
                     iterator, saved_at, snapshot = iter(self._dataset), 0, None
             unsaved = 0
-            for parts in itertools.islice(iterator, done - saved_at, None):
+            pieces = itertools.takewhile(lambda parts: len(parts[0]), iterator)
+            for parts in itertools.islice(pieces, done - saved_at, None):
                 column = self._column(*parts)
                 done, unsaved = done + 1, unsaved + column.nbytes
                 due = done >= saved_at + 32 and unsaved >= 4 * len(snapshot or "")
                 if snapshots and due and (snapshots := bool(taken := _snapshot(iterator))):
                     saved_at, snapshot, unsaved = done, taken, 0
                 yield column, [done, saved_at, snapshot]
+            self._idle.append(iterator)
         except tf.errors.OpError as error:
             message = describe(error)
             prefix = "" if message.startswith(self._label.split(": ")[0]) else self._label

@@ -23,6 +23,7 @@ STATE_VERSION = 1
 # These two set the speed and the memory of a pipeline. They never change a result.
 BLOCK_ROWS = 8192
 BLOCK_BYTES = 1 << 20
+_FIRST_ROWS = 512  # Blocks start small, for a quick first batch.
 
 
 _LIVE: weakref.WeakSet[Generator] = weakref.WeakSet()
@@ -153,9 +154,11 @@ def resized(opener: Opener, share: float, max_rows: int = 1 << 30) -> Opener:
     """Cuts and joins blocks to the size that suits a stream with this share of the work."""
 
     def stream(state: State) -> Stream:
-        cursor, size = Cursor(opener, state), min(block_rows(share), max_rows)
+        cursor, most = Cursor(opener, state), min(block_rows(share), max_rows)
+        size = min(most, _FIRST_ROWS)
         while count := cursor.fitting(size, max(1, int(BLOCK_BYTES * _scale(share)))):
             yield cursor.take(count), cursor.state
+            size = min(most, 2 * size)
         yield from cursor.ending()
 
     return stream

@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from textmix.core.errors import TextmixError
 
 T = TypeVar("T")
+_PATIENCE = 0.05  # How many seconds a result may wait while further jobs are started.
 
 
 def count() -> int:
@@ -57,7 +59,10 @@ def in_parallel(jobs: Iterable[tuple[Callable[[], T], Any]], depth: int) -> Iter
     try:
         while True:
             # Starting with one job brings the first result soonest.
+            deadline = time.monotonic() + _PATIENCE
             while failure is None and len(flying) <= min(depth, 2 * delivered):
+                if flying and flying[0][0].done() and time.monotonic() > deadline:
+                    break
                 try:
                     job, tag = next(waiting)
                     flying.append((_submit(pool, job), tag))
