@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -139,7 +140,7 @@ def test_a_sample_grows_where_a_filter_keeps_little(add):
 def test_a_step_on_a_real_dataset_is_counted_and_never_guessed(add):
     steps = [preprocessors.tokenize, preprocessors.append_eos_after_trim]
     add("taken", ["x" * 127] * 3000, [*steps, lambda dataset: dataset.take(700)])
-    add("endless", ["x"], [lambda dataset: dataset.repeat(), *steps])
+    add("endless", ["x"] * 5000, [lambda dataset: dataset.repeat(), *steps])
     taken = inspect("taken", sequence_length=LENGTHS, sample_size=100)["tasks"][0]
     assert (taken["examples"], taken["tokens_cut"]) == (700, pytest.approx(0.5))
     report = inspect("endless", sequence_length=LENGTHS, sample_size=100, steps=10)
@@ -163,14 +164,21 @@ def test_a_cache_gives_the_figures_of_its_source(add, tmp_path):
 
 
 def test_a_pretraining_objective_is_measured_after_it_joins_documents(add):
-    feature = textmix.Feature(textmix.PassThroughVocabulary(400, eos_id=1))
-    steps = [preprocessors.prefix_lm, preprocessors.append_eos_after_trim]
-    examples = [{"targets": [5] * (1 + n % 90)} for n in range(3000)]
+    feature = textmix.Feature(textmix.ByteVocabulary())
+    steps = [preprocessors.tokenize, preprocessors.prefix_lm, preprocessors.append_eos_after_trim]
+    examples = [{"targets": "x" * (1 + n % 90)} for n in range(3000)]
     task = add("documents", examples, steps, dict.fromkeys(["inputs", "targets"], feature))
     lengths = {"inputs": 32, "targets": 32}
     found = inspect("documents", sequence_length=lengths, sample_size=1000)["tasks"][0]
     real = sum(1 for _ in task.get_dataset(lengths, seed=0))
     assert found["examples"] == pytest.approx(real, rel=0.06)
+
+
+def test_padding_that_examples_bring_takes_no_room(add):
+    feature = textmix.Feature(textmix.PassThroughVocabulary(9), False, dtype=tf.int64)
+    add("padded", [{"targets": [5, 6, 0, 0]}] * 8, [], {"targets": feature})
+    best = inspect("padded", sequence_length={"targets": 4})["padding"][0]
+    assert (best["padding"], best["examples_per_row"]) == (0, 2)
 
 
 def test_a_task_with_its_own_get_dataset_is_read_through_it(add):

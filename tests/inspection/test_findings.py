@@ -45,7 +45,8 @@ def test_each_fault_is_named_with_its_task(add):
     assert warned("unended") == {"eos_missing": "unended (targets)."}
     add("cut", ["x" * 8, "abc"], [TOKENIZE, preprocessors.append_eos])
     assert warned("cut") == {"eos_cut": "cut (targets)."}
-    add("foreign", ["a b", "c"], vocabulary=textmix.UnigramVocabulary(["a b"]))
+    words = textmix.Feature(textmix.UnigramVocabulary(["a"], split_on_space=True), add_eos=False)
+    add("foreign", ["a a", "c a"], features={"targets": words})
     assert warned("foreign") == {"unknown": "foreign (25.0% of targets)."}
     add("slow", ["a b"], [shout, last_word, twice, TOKENIZE, EOS])
     assert warned("slow") == {"loop": "slow (last_word).", "dataset": "slow (twice)."}

@@ -32,8 +32,8 @@ onload = () => {
     rowsTop: top,
     tasks: all("#tasks tbody tr").length,
     charts: all("figure svg").map(each => box(each).width),
-    small: all("td svg").filter(each => box(each.querySelector("path[style*='3b74b8']")).width).length,
-    colours: all(".tokens")[0] && [...all(".tokens")[0].children].map(e => style(e).backgroundColor),
+    small: all("td svg path[style*='3b74b8']").filter(each => box(each).width).length,
+    colours: [...all(".tokens")[0].children].map(e => style(e).backgroundColor),
     underlined: all(".tokens i").filter(e => style(e).borderBottomWidth != "0px").length,
   });
 };

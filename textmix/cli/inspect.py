@@ -24,7 +24,7 @@ _OPTIONS = (
 
 def run(values: flags.FlagValues) -> None:
     provider, lengths = choosing.provider(values), parse_lengths(values.sequence_length)
-    options = {name: values[name].value for name in _OPTIONS}
+    options = {name: getattr(values, name) for name in _OPTIONS}
     with contextlib.redirect_stdout(sys.stderr):  # What a source prints would spoil the JSON.
         found = report.inspect(provider, sequence_length=lengths, **options)
     if lengths is None:

@@ -11,6 +11,7 @@ from textmix.core.errors import TextmixError
 from textmix.core.plans import describe
 from textmix.inspection import sampling, tracing
 from textmix.inspection.sampling import Leg, Part
+from textmix.packing import fitting
 from textmix.preprocessors import eos
 from textmix.providers import checks, planning
 from textmix.sources.passes import Reading
@@ -25,6 +26,7 @@ class Tokens:
 
     Attributes:
       lengths: Each example's tokens, as the model gets them.
+      packed: Those that take room in a row: all but padding at the end.
       untrimmed: The lengths that examples would have, with EOS, if nothing were cut.
       cut: The tokens that were cut from the sample.
       unknown: Its unknown tokens, or None if the vocabulary has no id for them alone.
@@ -32,6 +34,7 @@ class Tokens:
     """
 
     lengths: np.ndarray
+    packed: np.ndarray
     untrimmed: np.ndarray
     cut: float
     unknown: int | None
@@ -109,6 +112,7 @@ def _tokens(legs: list[Leg], key: str, feature: Feature) -> Tokens:
     known = unk_id not in (None, vocabulary.eos_id, vocabulary.pad_id)
     return Tokens(
         lengths,
+        columns.lengths(fitting.strip_step(legs[-1].schema, [key]).run(block)[key]),
         lengths if untrimmed is None else untrimmed,
         float(lengths.sum() * (1 / kept - 1)) if kept else 0.0,
         int(np.count_nonzero(ids == unk_id)) if known else None,

@@ -33,7 +33,7 @@ class Rows:
         sizes = np.zeros((task.count, len(self._sides)), np.int64)
         for index, side in enumerate(self._sides):
             for key in set(side) & set(task.features):
-                sizes[:, index] += task.features[key].lengths
+                sizes[:, index] += task.features[key].packed
         return sizes
 
     def _mixed(self, weights: np.ndarray, count: int) -> np.ndarray:

@@ -33,7 +33,7 @@ class Schedule:
     """
 
     def __init__(
-        self, provider: Any, reading: Reading, names: Sequence[str], mean_tokens: Sequence[float]
+        self, provider: Any, reading: Reading, names: Sequence[str], mean_tokens: np.ndarray
     ):
         self._provider, self._reading = provider, reading
         self._index = {name: index for index, name in enumerate(names)}
