@@ -1,0 +1,1 @@
+"""Compares textmix with its peers. See docs/benchmarks.md."""
