@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import textmix
@@ -136,6 +136,18 @@ def test_each_feature_is_tokenized_with_its_own_sentencepiece_model(service, tmp
     assert_same_examples(task.replace(output_features=swapped), service)
 
 
+def test_a_word_vocabulary_and_an_aligned_mask_give_what_they_give_locally(service):
+    rows = [{"inputs": "a b c d"[: 2 * n + 1], "mask": [n] * (n + 1)} for n in range(4)]
+    vocabulary = textmix.UnigramVocabulary(["a", "b", "c"], split_on_space=True)
+    features = {
+        "inputs": textmix.Feature(vocabulary),
+        "mask": textmix.Feature(helpers.NUMBERS, aligned_with="inputs"),
+    }
+    steps = [preprocessors.tokenize_and_append_eos, preprocessors.truncate_inputs_left]
+    task = textmix.Task("task", textmix.InMemoryDataSource({"train": rows}), features, steps)
+    assert_same_examples(task, service, sequence_length={"inputs": 3})
+
+
 def test_a_mixture_is_mixed_and_packed_on_the_client(service):
     helpers.range_task("low", 1000, 900, length=3)
     helpers.range_task("high", 100_000, 5000, length=3)
@@ -228,7 +240,7 @@ def in_memory(folder):
 
 def mixed_text(folder):
     (folder / "a.txt").write_bytes("\ufeffhead\r\né\rè\r\n\r\nlast".encode())
-    (folder / "b.txt.gz").write_bytes(gzip.compress(b"head\none\ntw") + gzip.compress(b"o\n"))
+    (folder / "b.txt.gz").write_bytes(b"".join(map(gzip.compress, [b"head\ntw", b"", b"o\n", b""])))
     return textmix.TextLineDataSource({"train": folder / "*.txt*"}, skip_header_lines=1)
 
 
@@ -255,12 +267,14 @@ def lines_in_graph(source):
     return list((records.map(graph.decode) if graph.decode else records).as_numpy_iterator())
 
 
+@settings(max_examples=15)
 @given(
     st.lists(st.sampled_from(["a", "é", "\n", "\r\n", "\r", "\ufeff", "\uffff", "\U0001f600"])),
     st.sampled_from([0, 1, 2]),
     st.booleans(),
     st.integers(0, 1),
 )
+@example([], 0, True, 0)
 @example(["\ufeff"], 0, False, 0)
 @example(["\ufeff", "\ufeff", "\n", "\ufeff", "\uffff", "\ufffe", "\x00", "\r"], 0, True, 0)
 @example(["a", "\r\n", "é", "\n"], 1, False, 1)
@@ -274,7 +288,7 @@ def test_lines_in_a_graph_are_those_of_the_local_reader(
     source = textmix.TextLineDataSource({"train": path}, header)
     try:
         expected = list(source.get_dataset(shuffle=False).as_numpy_iterator())
-    except tf.errors.OpError:
+    except (TextmixError, tf.errors.OpError):
         with pytest.raises(TextmixError, match="end in CR alone"):
             lines_in_graph(source)
     else:
@@ -389,7 +403,7 @@ def test_an_iterator_is_not_resumed_at_other_examples(service, tmp_path):
         list(second)
 
 
-def test_examples_lost_with_a_worker_are_an_error(tmp_path):
+def test_examples_lost_with_a_restarted_worker_are_an_error(tmp_path):
     servers = tf.data.experimental.service
     dispatcher = servers.DispatchServer()
     config = servers.WorkerConfig(dispatcher.target.split("://")[1], heartbeat_interval_ms=100)

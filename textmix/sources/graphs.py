@@ -91,11 +91,13 @@ def _plain_bytes(path: tf.Tensor, size: tf.Tensor) -> tf.data.Dataset:
 
 
 def _gzip_bytes(path: tf.Tensor) -> tf.data.Dataset:
-    # TensorFlow takes a file that is cut short for a whole one. A member after it then goes amiss.
-    packed = tf.strings.join([tf.io.read_file(path), gzip.compress(_END, mtime=0)])
+    # TensorFlow takes a file that is cut short for a whole one, so a member of ours must follow
+    # it. A long comment in that member keeps TensorFlow from stopping at an empty one before it.
+    ours, comment = gzip.compress(_END, mtime=0), tf.fill([1024], "x" * 512)
+    header = [ours[:3], b"\x10", ours[4:10], tf.strings.reduce_join(comment), b"\0"]
+    packed = tf.strings.join([tf.io.read_file(path), *header, ours[10:]])
     text = tf.io.decode_compressed(packed, "GZIP")
-    size = tf.size(tf.io.decode_raw(text, tf.uint8), tf.int64) - len(_END)
-    size = tf.maximum(size, 0)
+    size = tf.maximum(tf.size(tf.io.decode_raw(text, tf.uint8), tf.int64) - len(_END), 0)
     end = tf.strings.substr(text, size, tf.constant(len(_END), tf.int64))
     message = tf.strings.join([path, " is cut short. Write it again."])
     with tf.control_dependencies([tf.debugging.Assert(end == _END, [message])]):
@@ -130,7 +132,7 @@ def _text(source: TextLineDataSource, reading: Reading) -> Graph:
         if kind and file.size > _MAX_GZIP_BYTES:
             raise TextmixError(f"{file.path} is a GZIP file of over 1 GiB. Unpack or divide it")
         # The start of a file shows a wrong encoding, an archive, or lines that end in CR alone.
-        next(lines.TextFile(file, source._storage, "utf-8").blocks(), None)
+        next(lines.TextFile(file, source._storage, "utf-8", source._header).blocks(), None)
 
     def records(index: tf.Tensor) -> tf.data.Dataset:
         path, size, kind = pick(index)
