@@ -83,7 +83,7 @@ def test_each_stage_has_its_shares_however_late_it_starts(add):
     textmix.MixtureRegistry.add("mix", {"a": 1}, rate_unit="tokens", stages=stages)
     report = inspect("mix", sequence_length=LENGTHS)
     assert by_name(report)["b"]["stage_shares"] == pytest.approx([0, 0.5])
-    assert "100.0% > 50.0%" in tables.as_text(report)
+    assert "100.0%, then 50.0%" in tables.as_text(report)
 
 
 @pytest.mark.parametrize(

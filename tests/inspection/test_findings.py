@@ -106,6 +106,12 @@ def test_the_trace_follows_one_example_that_no_filter_drops(add, extra):
     assert steps[-2]["changed"][0]["ids"] == [70, 71, 1]
 
 
+def test_the_drawn_rows_range_from_the_fullest_to_the_plainest(add):
+    add("mixed", ["1234567"] * 20 + ["123"] * 60 + ["1"] * 4)
+    rows = inspect("mixed", sequence_length=LENGTHS)["rows"]
+    assert [len(row[0]["segments"]) for row in rows] == [2, 4, 1]
+
+
 def test_rows_mark_the_tokens_that_carry_loss(add):
     def drawn(name, lengths, **options):
         (row,) = inspect(name, sequence_length=lengths, **options)["rows"]

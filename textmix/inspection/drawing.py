@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from textmix.core import columns
 from textmix.core.plans import Plan
 from textmix.core.streams import Cursor
 from textmix.inspection.text import printable
 from textmix.preprocessors.roles import Features
 from textmix.vocabularies.feature import Feature
 
-_ROWS = 3
+_CANDIDATES = 256
 _SEGMENTS = 16  # Those of a row whose tokens are shown,
 _TOKENS = 150  # and how many of each.
 _CONTEXT = 4  # A character may take this many byte tokens.
@@ -76,6 +77,14 @@ def _described(row: Mapping[str, list], sides: Sequence[Sequence[str]], features
     return found
 
 
-def first_rows(plan: Plan, sides: Sequence[Sequence[str]], features: Features) -> list[list[dict]]:
-    rows = [row for part in Cursor(plan.open).parts(_ROWS) for row in part.data.to_pylist()]
+def some_rows(plan: Plan, sides: Sequence[Sequence[str]], features: Features) -> list[list[dict]]:
+    """Describes three early rows: with the middle, the most and the fewest examples."""
+    cursor = Cursor(plan.open)
+    if not (count := min(cursor.ready(), _CANDIDATES)):
+        return []
+    block = cursor.take(count)
+    found = [column for key, column in block.features.items() if key.endswith("_segment_ids")]
+    counts = [columns.to_numpy(columns.values(c)).reshape(count, -1).max(axis=1) for c in found]
+    chosen = np.argsort(np.max(counts, axis=0), kind="stable")[[count // 2, -1, 0]]
+    rows = [block.data[index].as_py() for index in dict.fromkeys(chosen.tolist())]
     return [_described(row, sides, features) for row in rows]

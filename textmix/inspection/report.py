@@ -184,7 +184,7 @@ def inspect(
         "tasks": entries,
         "features": {key: each for key, each in features.items() if each},
         "padding": rows.padding(shares),
-        "rows": drawing.first_rows(plan, sides, provider.output_features),
+        "rows": drawing.some_rows(plan, sides, provider.output_features),
         "warnings": findings.warnings(entries, bool(steps)),
         "notes": list(_notes(provider, left_out, tasks, split)),
     }

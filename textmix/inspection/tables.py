@@ -13,7 +13,7 @@ Table = list[list[str]]  # The first row is the header.
 def percent(share: float | None, rough: bool = False) -> str:
     if share is None:
         return "-"
-    return "~" * rough + ("<0.1%" if 0 < share < 0.0005 else f"{share:.1%}")
+    return "<0.1%" if 0 < share < 0.0005 and not rough else f"{'~' * rough}{share:.1%}"
 
 
 def number(value: float | None, rough: bool = False) -> str:
@@ -65,7 +65,7 @@ def tasks_table(report: Report) -> Table:
         ]
         row += [number(task["epochs"], True)] * bool(report["steps"])
         by_length = report["sampled"] and report["rate_unit"] == "tokens"
-        row += [" > ".join(percent(each, by_length) for each in task["stage_shares"])] * staged
+        row += [", then ".join(percent(each, by_length) for each in task["stage_shares"])] * staged
         table.append(row)
     return table
 

@@ -25,7 +25,8 @@ def _plain(value: Any) -> Any:
 
 def _shown(key: str, value: Any, features: Features) -> dict[str, Any]:
     found = {"feature": printable(key), "text": printable(str(_plain(value)))}
-    if key in features and isinstance(value, list) and all(type(v) is int for v in value):
+    tokens = key in features and not features[key].aligned_with
+    if tokens and isinstance(value, list) and all(type(v) is int for v in value):
         text = decoded(np.array(value[:_TOKENS], np.int64), features[key])
         text = printable(text) + " …" * (len(value) > _TOKENS)
         return found | {"text": text, "length": len(value), "ids": value[:_IDS]}
