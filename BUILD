@@ -1,0 +1,79 @@
+load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
+
+package(default_visibility = ["//visibility:public"])
+
+py_library(
+    name = "library",
+    srcs = glob(["textmix/**/*.py"]),
+    data = glob([
+        "textmix/**/*.jinja",
+        "textmix/**/*.pyi",
+        "textmix/py.typed",
+    ]),
+    imports = ["."],
+    deps = [
+        "@pip//absl_py",
+        "@pip//filelock",
+        "@pip//fsspec",
+        "@pip//importlib_resources",
+        "@pip//jinja2",
+        "@pip//lazy_loader",
+        "@pip//matplotlib",
+        "@pip//numba",
+        "@pip//numpy",
+        "@pip//platformdirs",
+        "@pip//protobuf",
+        "@pip//pyarrow",
+        "@pip//sentencepiece",
+        "@pip//tensorflow",
+        "@pip//tensorflow_datasets",
+        "@pip//tqdm",
+    ],
+)
+
+TASKS = glob(["tasks/*.py"])
+
+# The folder tasks/ is imported as textmix_tasks, so that it shadows no user's own module.
+genrule(
+    name = "renamed_tasks",
+    srcs = TASKS,
+    outs = ["textmix_" + path for path in TASKS],
+    cmd = "cp $(SRCS) $(RULEDIR)/textmix_tasks/",
+)
+
+py_library(
+    name = "ready_tasks",
+    srcs = [":renamed_tasks"],
+    imports = ["."],
+    deps = [":library"],
+)
+
+py_binary(
+    name = "command",
+    srcs = ["textmix/__main__.py"],
+    main = "textmix/__main__.py",
+    deps = [
+        ":library",
+        ":ready_tasks",
+    ],
+)
+
+py_test(
+    name = "all_tests",
+    size = "large",
+    srcs = glob(["tests/**/*.py"]),
+    data = ["README.md", "pyproject.toml"] + glob([
+        "docs/*.md",
+        "examples/*.py",
+        "tests/fixtures/**",
+    ]),
+    main = "tests/bazel_main.py",
+    deps = [
+        ":library",
+        ":ready_tasks",
+        "@pip//fsspec",
+        "@pip//huggingface_hub",
+        "@pip//hypothesis",
+        "@pip//pytest",
+    ],
+)
