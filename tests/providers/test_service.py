@@ -234,7 +234,10 @@ def shuffling_function(folder):
 
 
 def in_memory(folder):
-    rows = [{"text": str(n), "grid": [[1] * n, [2]], "pair": {"x": n / 2}} for n in range(20)]
+    rows = [
+        {"text": str(n), "grid": [[1] * n, [2]], "pair": {"x": n / 2}, "box": [[n, 1]]}
+        for n in range(20)
+    ]
     return textmix.InMemoryDataSource({"train": rows})
 
 

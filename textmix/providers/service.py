@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 from absl import logging
 
@@ -21,7 +22,7 @@ from textmix.core import extending, hazards, mapping, seeds, wire
 from textmix.core.blocks import Block
 from textmix.core.bridge import plain
 from textmix.core.errors import TextmixError
-from textmix.core.iterators import Pieces
+from textmix.core.iterators import PIECE_ROWS
 from textmix.core.plans import Plan, Schema, describe, select
 from textmix.core.streams import State, Stream
 from textmix.providers import base
@@ -127,7 +128,9 @@ class _Steps:
             raise TextmixError(f"it would give {spec} there, not {schema.spec}. Rewrite it")
         old, new = (s.spec if isinstance(s.spec, Mapping) else {} for s in (self.schema, schema))
         changed = {key: name for key in (*old, *new) if old.get(key) != new.get(key)}
-        return _Steps(spec, schema, (*self.functions, function), self.plain, self.makers | changed)
+        return _Steps(
+            spec, schema, (*self.functions, function), self.plain, {**self.makers, **changed}
+        )
 
     def apply(self, step: Preprocessor, reading: Reading) -> "_Steps":
         seed = seeds.derive(reading.seed, step.index)
@@ -167,11 +170,32 @@ def _examples(graph: graphs.Graph, part: tf.Tensor, stripes: int) -> tf.data.Dat
     return records.map(graph.decode) if graph.decode else records
 
 
+def _pieces(dataset: tf.data.Dataset, spec: wire.Spec) -> tf.data.Dataset:
+    """Returns a mark for each example and their wires, many at a time, and then an empty piece."""
+
+    def wires(example: Any) -> tuple[tf.Tensor, ...]:
+        pairs = zip(wire.leaves(spec), wire.leaf_tensors(spec, example), strict=True)
+        return (tf.constant(True), *(p for pair in pairs for p in wire.wire_of_example(*pair)))
+
+    def flat(*parts: Any) -> tuple[tf.Tensor, ...]:
+        return tuple(getattr(part, "flat_values", part) for part in parts)
+
+    pieces = dataset.map(plain(wires)).ragged_batch(PIECE_ROWS).map(plain(flat))
+    end = tuple(tf.zeros([0, *part.shape[1:]], part.dtype) for part in pieces.element_spec)
+    return pieces.concatenate(tf.data.Dataset.from_tensors(end))
+
+
+def _column(spec: wire.Spec, size: int, parts: Sequence[tf.Tensor]) -> pa.Array:
+    leaves = wire.leaves(spec)
+    pairs = zip(leaves, wire.grouped(leaves, [part.numpy() for part in parts]), strict=True)
+    return wire.assemble(spec, (wire.receive(*pair) for pair in pairs), size)
+
+
 class _Job:
     """One pass over this host's parts. Each ends with an empty piece, so that losses show."""
 
     def __init__(self, graph: graphs.Graph, steps: _Steps, reading: Reading, epoch: int):
-        self._reading, self._epoch, shard = reading, epoch, reading.shard
+        self._reading, self._epoch, self._spec, shard = reading, epoch, steps.spec, reading.shard
         stripes = _stripes(graph, steps, shard.num_shards)
         self._parts = parts = np.arange(shard.index, graph.count * stripes, shard.num_shards)
         if reading.shuffle:
@@ -182,10 +206,7 @@ class _Job:
             dataset = _examples(graph, part, stripes)
             for function in steps.functions:
                 dataset = function(dataset, salt)
-            self._pieces = Pieces(dataset)
-            pieces = self._pieces._dataset
-            end = tuple(tf.zeros([n or 0 for n in s.shape], s.dtype) for s in pieces.element_spec)
-            return pieces.concatenate(tf.data.Dataset.from_tensors(end)).enumerate()
+            return _pieces(dataset, steps.spec).enumerate()
 
         self.dataset = tf.data.Dataset.from_tensor_slices((parts, salts)).flat_map(plain(read))
 
@@ -193,13 +214,17 @@ class _Job:
         reading, service = self._reading, tf.data.experimental.service
         ended = owed = first = 0
         seed = reading.order_seed("keys", self._epoch)
+        options = tf.data.Options()
+        # Callbacks that wait for this iterator may hold all the threads of the shared pool.
+        options.threading.private_threadpool_size = 2
         try:
             with tf.device("/CPU:0"):
                 job = service.distribute(service.ShardingPolicy.DYNAMIC, reading.service)
-                iterator = iter(self.dataset.apply(job))
-            for number, piece in iterator:
-                if size := len(piece[0]):
-                    yield Block.of(self._pieces._column(*piece), reading.index, seed, first), first
+                iterator = iter(self.dataset.apply(job).with_options(options))
+            for number, (marks, *parts) in iterator:
+                if size := len(marks):
+                    data = _column(self._spec, size, parts)
+                    yield Block.of(data, reading.index, seed, first), first
                     first, owed = first + size, owed - 1
                 else:
                     ended, owed = ended + 1, owed + int(number)
