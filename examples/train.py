@@ -63,6 +63,7 @@ def train(model: Transformer, loader: textmix.Loader, workdir: Path) -> None:
         # The model's checkpoint decides. The loader may have saved a later step before a kill.
         loader.restore(workdir / "loader", step=int(latest.rpartition("-")[2]))
         checkpoint.restore(latest).assert_consumed()
+        optimizer.learning_rate = FLAGS.learning_rate  # The checkpoint held the old one.
         print(f"Resumed at step {loader.step}.", flush=True)
 
     def save() -> None:
