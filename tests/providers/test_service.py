@@ -2,6 +2,7 @@
 
 import collections
 import gzip
+import itertools
 import re
 import subprocess
 import sys
@@ -137,15 +138,17 @@ def test_each_feature_is_tokenized_with_its_own_sentencepiece_model(service, tmp
 
 
 def test_a_word_vocabulary_and_an_aligned_mask_give_what_they_give_locally(service):
-    rows = [{"inputs": "a b c d"[: 2 * n + 1], "mask": [n] * (n + 1)} for n in range(4)]
+    rows = [{"inputs": "a b c d"[: 2 * n + 1], "mask": [n] * (2 * n + 1)} for n in range(4)]
+    rows = [row | {"words": row["inputs"]} for row in rows]
     vocabulary = textmix.UnigramVocabulary(["a", "b", "c"], split_on_space=True)
     features = {
-        "inputs": textmix.Feature(vocabulary),
+        "inputs": textmix.Feature(helpers.BYTES),
+        "words": textmix.Feature(vocabulary, add_eos=False),
         "mask": textmix.Feature(helpers.NUMBERS, aligned_with="inputs"),
     }
     steps = [preprocessors.tokenize_and_append_eos, preprocessors.truncate_inputs_left]
     task = textmix.Task("task", textmix.InMemoryDataSource({"train": rows}), features, steps)
-    assert_same_examples(task, service, sequence_length={"inputs": 3})
+    assert_same_examples(task, service, sequence_length={"inputs": 3, "words": 3})
 
 
 def test_a_mixture_is_mixed_and_packed_on_the_client(service):
@@ -406,21 +409,28 @@ def test_an_iterator_is_not_resumed_at_other_examples(service, tmp_path):
         list(second)
 
 
-def test_examples_lost_with_a_restarted_worker_are_an_error(tmp_path):
+@pytest.mark.parametrize("epochs", [1, None])
+def test_examples_lost_with_a_restarted_worker_are_reported(tmp_path, caplog, epochs):
     servers = tf.data.experimental.service
     dispatcher = servers.DispatchServer()
     config = servers.WorkerConfig(dispatcher.target.split("://")[1], heartbeat_interval_ms=100)
     worker = servers.WorkerServer(config)
     lines = ["x" * 500] * 20_000
     task = task_of(text_source(tmp_path, lines), [lambda dataset: dataset.skip(1), *TOKENIZE])
-    blocks = textmix.get_dataset(task, service=dispatcher.target).textmix_plan.open()
+    blocks = textmix.get_dataset(task, num_epochs=epochs, service=dispatcher.target)
+    blocks = blocks.textmix_plan.open()
     next(blocks)
     port = int(worker._address.rpartition(":")[2])
     worker.stop()
     worker = servers.WorkerServer(config._replace(port=port))
     try:
-        with pytest.raises(TextmixError, match=r"lost with examples of epoch 0: 0 of 1 parts"):
-            list(blocks)
+        message = "lost with examples of epoch 0: 0 of 1 parts"
+        if epochs:
+            with pytest.raises(TextmixError, match=message):
+                list(blocks)
+        else:
+            assert any(message in caplog.text for _ in itertools.islice(blocks, 200))
+            blocks.close()
     finally:
         worker.stop()
         dispatcher.stop()

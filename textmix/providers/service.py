@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 from absl import logging
+from tensorflow.python.data.experimental.ops import data_service_ops
 
 from textmix.core import extending, hazards, mapping, seeds, wire
 from textmix.core.blocks import Block
@@ -146,7 +147,9 @@ class _Steps:
             steps = self
             for change in transforms:
                 if not (graph := getattr(change, "graph", None)):
-                    raise TextmixError("it has no form in TensorFlow's ops. Cache the task")
+                    raise TextmixError(
+                        "it has no form in TensorFlow's ops. Use the task's cache instead"
+                    )
                 steps = steps.then(step.name, graph, change.schema)
             return steps
 
@@ -211,15 +214,22 @@ class _Job:
         self.dataset = tf.data.Dataset.from_tensor_slices((parts, salts)).flat_map(plain(read))
 
     def stream(self) -> Stream:
-        reading, service = self._reading, tf.data.experimental.service
-        ended = owed = first = 0
+        reading, ended, owed, first = self._reading, 0, 0, 0
         seed = reading.order_seed("keys", self._epoch)
         options = tf.data.Options()
         # Callbacks that wait for this iterator may hold all the threads of the shared pool.
         options.threading.private_threadpool_size = 2
+        # A job's end shows only when the client asks. The public `distribute` asks once a second,
+        # which stalls each epoch. With many hosts or tasks, that is all the dispatcher should bear.
+        job = data_service_ops._distribute(
+            data_service_ops.ShardingPolicy.DYNAMIC,
+            reading.service,
+            task_refresh_interval_hint_ms=int(
+                min(50 * reading.shard.num_shards / reading.share, 1000)
+            ),
+        )
         try:
             with tf.device("/CPU:0"):
-                job = service.distribute(service.ShardingPolicy.DYNAMIC, reading.service)
                 iterator = iter(self.dataset.apply(job).with_options(options))
             for number, (marks, *parts) in iterator:
                 if size := len(marks):
