@@ -34,7 +34,9 @@ def row_pass(split: Split, reading: Reading) -> Pass:
             for found, after in rows.rows(seed, state or 0, step):
                 yield Block.placed(columns.from_numpy(found), reading.index, keys, found), after
 
-        return reading.plan(stream, schema, locate=lambda _, row: f"cached row {row}")
+        return reading.plan(
+            stream, schema, locate=lambda _, row: f"cached row {row}", alike=lambda: True
+        )
 
     return epoch_plan
 

@@ -98,7 +98,8 @@ class Traced:
         self.ops = {node.op for node in hazards.nodes(self._function.graph)}
         placeholders = iter(self._function.graph.inputs)
         self._used = [
-            sum(len(next(placeholders).consumers()) for _ in tf.nest.flatten(s, True)) for s in specs
+            sum(len(next(placeholders).consumers()) for _ in tf.nest.flatten(s, True))
+            for s in specs
         ]
         self.per_example = False
         if not self._computed and self.ops <= {"Placeholder", "NoOp"}:

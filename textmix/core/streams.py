@@ -4,6 +4,7 @@ import atexit
 import collections
 import contextlib
 import dataclasses
+import math
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -24,6 +25,7 @@ STATE_VERSION = 1
 BLOCK_ROWS = 8192
 BLOCK_BYTES = 1 << 20
 _FIRST_ROWS = 512  # Blocks start small, for a quick first batch.
+_JOINED = 32  # The most blocks that are joined into one, as short ones come slowly.
 
 
 _LIVE: weakref.WeakSet[Generator] = weakref.WeakSet()
@@ -100,14 +102,14 @@ class Cursor:
                 break
         return blocks.concatenate(parts)
 
-    def fitting(self, count: int, max_bytes: int) -> int:
+    def fitting(self, count: int, max_bytes: int, max_blocks: float = math.inf) -> int:
         """Returns how many of the next `count` examples it takes to reach a size."""
         found = 0
-        for block in self.ahead():
+        for number, block in enumerate(self.ahead(), 1):
             weights = np.cumsum(columns.weights(block.data.slice(0, count - found)))
             within = int(np.searchsorted(weights, max_bytes))
             found += min(within + 1, len(weights))
-            if found == count or within < len(weights):
+            if found == count or within < len(weights) or (found and number >= max_blocks):
                 break
             max_bytes -= int(weights[-1]) if len(weights) else 0
         return found
@@ -156,7 +158,7 @@ def resized(opener: Opener, share: float, max_rows: int = 1 << 30) -> Opener:
     def stream(state: State) -> Stream:
         cursor, most = Cursor(opener, state), min(block_rows(share), max_rows)
         size = min(most, _FIRST_ROWS)
-        while count := cursor.fitting(size, max(1, int(BLOCK_BYTES * _scale(share)))):
+        while count := cursor.fitting(size, max(1, int(BLOCK_BYTES * _scale(share))), _JOINED):
             yield cursor.take(count), cursor.state
             size = min(most, 2 * size)
         yield from cursor.ending()

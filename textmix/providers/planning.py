@@ -28,7 +28,7 @@ def _origin(task: "Task", reading: Reading) -> tuple[Pipeline, Any, Any]:
     return (
         Pipeline.of(task.source._pass, reading),
         functools.partial(identity.glimpse, task.source, reading.split),
-        functools.partial(statistics.known_examples, task.source, reading.split),
+        functools.partial(statistics.rough_examples, task.source, reading.split),
     )
 
 

@@ -1,6 +1,7 @@
 """Counts a task's examples and characters, for rates."""
 
 import collections
+import dataclasses
 import threading
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -119,6 +120,18 @@ def known_examples(source: DataSource, split: str) -> int | None:
         listing = source._listing(split)
         return dealing.count(listing) if listing and dealing.is_cheap_to_count(listing) else None
     return source.num_input_examples(split)
+
+
+def rough_examples(source: DataSource, split: str) -> int | None:
+    """Like `known_examples`, but estimates a large split from a sample of its chunks."""
+    known = known_examples(source, split)
+    if known is not None or (listing := source._listing(split)) is None:
+        return known
+    sample = dataclasses.replace(listing, chunks=listing.chunks[:: len(listing.chunks) // 64 + 1])
+    if not dealing.is_cheap_to_count(sample):
+        return None
+    whole, part = (sum(chunk.size for chunk in each.chunks) for each in (listing, sample))
+    return round(dealing.count(sample) * whole / max(part, 1))
 
 
 def input_examples(task: "Task", split: str) -> int:

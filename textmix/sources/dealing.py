@@ -148,7 +148,8 @@ def parts_pass(listing: Listing, parts: list[Part], reading: Reading) -> Pass:
                 raise TextmixError(reading.label + describe(error)) from error
 
         hazards = tuple(f"{reading.label}the source {reason}" for reason in listing.hazards)
-        return reading.plan(stream, Schema(listing.spec), locate=locate, hazards=hazards)
+        known = {"locate": locate, "hazards": hazards, "alike": lambda: not hazards}
+        return reading.plan(stream, Schema(listing.spec), **known)
 
     return epoch_plan
 

@@ -153,7 +153,7 @@ def source_pass(
                 cut = sharded and not shards_itself
                 yield _own_rows(block, after, reading.shard) if cut else block, after
 
-        return dataclasses.replace(plan, start=stream)
+        return dataclasses.replace(plan, start=stream, alike=lambda: tiny() is not None)
 
     return epoch_plan
 

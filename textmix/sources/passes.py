@@ -1,19 +1,26 @@
 """Passes: the plan of each epoch, and how epochs are shuffled and strung together."""
 
 import dataclasses
+import functools
 import itertools
+import sys
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from textmix.core import blocks, columns, seeds, streams, wire
-from textmix.core.blocks import Block, Count
+from textmix.core.blocks import KEY, PLACE, Block, Count
 from textmix.core.errors import Barren
-from textmix.core.plans import Plan
+from textmix.core.plans import Plan, Step
 from textmix.core.shards import WHOLE, ShardInfo
 from textmix.core.streams import State, Stream
 
 T = TypeVar("T")
 Pass = Callable[[int], Plan]  # From an epoch's number to its plan.
+# Starting an epoch costs as much as a thousand examples, so epochs up to this size are held in
+# memory and made many at a time. These limits decide the order, and so what a saved state means.
+_TINY_ROWS, _TINY_BYTES = 512, 64 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,25 +128,57 @@ def shuffled(source: Pass, reading: Reading) -> Pass:
     return epoch_plan
 
 
+def _if_tiny(plan: Plan) -> Block | None:
+    """Returns all of an epoch that is tiny and like every other."""
+    held, rows, size = [], 0, 0
+    for block, _ in plan.open() if plan.alike() else ():
+        held.append(block)
+        rows, size = rows + len(block), size + columns.weights(block.data).sum()
+        if rows > _TINY_ROWS or size > _TINY_BYTES:
+            return None
+    return blocks.concatenate(held) if rows else None
+
+
+def _tiny_epochs(epoch: Block, numbers: range, reading: Reading) -> Block:
+    """Returns many epochs at once, each in its own order and with its own keys."""
+    size, count = len(epoch), len(numbers)
+    epoch_seeds = seeds.scramble(np.array(numbers), reading.order_seed("tiny"))
+    keys = seeds.scramble(epoch.meta[None, :, PLACE], epoch_seeds[:, None])
+    order = np.argsort(keys, axis=1) if reading.shuffle else np.tile(np.arange(size), (count, 1))
+    meta = epoch.meta[order.ravel()]
+    meta[:, KEY] = seeds.scramble(np.take_along_axis(keys, order, 1), 0).view(np.int64).ravel()
+    each = epoch.noting(reading.index, Count.PASSES, 1, owner=size).tally
+    tally = np.tile(each, (count, 1))
+    tally[:, 0] += np.repeat(np.arange(count) * size, len(each))
+    return Block(columns.take(epoch.data, order.ravel()), meta, tally)
+
+
 def repeated(source: Pass, reading: Reading, row_bytes: float = 1.0) -> Plan:
     """Strings epochs together, in blocks that suit rows which will grow to `row_bytes`."""
-    first, epochs = source(0), reading.epochs
+    first, last = source(0), sys.maxsize if reading.epochs is None else reading.epochs
+    tiny = functools.cache(lambda: _if_tiny(source(1)))
 
-    def stream(state: State) -> Stream:
-        start, within = state or (0, None)
+    def epochs(state: State) -> Stream:
+        epoch, within = state or (0, None)
         nothing = Block.of(wire.empty(first.schema.spec))
-        for epoch in itertools.count(start) if epochs is None else range(start, epochs):
+        while epoch < last:
+            if epoch and (held := tiny()):
+                numbers = range(epoch, min(epoch + _TINY_ROWS // len(held), last))
+                yield _tiny_epochs(held, numbers, reading), [epoch := numbers.stop, None]
+                continue
             found = within is not None
-            for block, after in (first if epoch == 0 else source(epoch)).open(within):
+            for block, after in (source(epoch) if epoch else first).open(within):
                 found = found or len(block) > 0
-                yield block.counting(Count.READ, int(reading.counting)), [epoch, after]
-            if epochs is None and not found:
+                yield block, [epoch, after]
+            if reading.epochs is None and not found:
                 raise Barren(
                     f"{reading.label}it has no examples, so it cannot repeat endlessly. Check its "
                     "files and filters, or leave it out of the mixture."
                 )
-            yield nothing.noting(reading.index, Count.PASSES, 1), [epoch + 1, None]
-            within = None
+            epoch, within = epoch + 1, None
+            yield nothing.noting(reading.index, Count.PASSES, 1), [epoch, None]
 
-    start = streams.resized(stream, reading.load, streams.block_rows(reading.load, row_bytes))
-    return dataclasses.replace(first, start=start, steps=(), endless=epochs is None)
+    start = streams.resized(epochs, reading.load, streams.block_rows(reading.load, row_bytes))
+    plan = dataclasses.replace(first, start=start, steps=(), endless=reading.epochs is None)
+    count = Step("count", first.schema, lambda block: block.counting(Count.READ, 1))
+    return plan.then(count) if reading.counting else plan
