@@ -9,6 +9,7 @@ import dataclasses
 import numpy as np
 
 from textmix.core.compiled import compiled
+from textmix.packing.best_fit import best_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,63 +36,12 @@ class Placement:
         return Placement(*(part[:piece] for part in vars(self).values()))
 
 
-@compiled
-def _first_fit(sizes: np.ndarray, order: np.ndarray, room: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Puts each example in turn in the first row that has room for it.
-
-    A binary tree over the rows holds the most room left in each feature. With several features
-    that only rules branches out, so the search may have to back up.
-    """
-    count, features = sizes.shape
-    needed = 2  # Any two neighbouring rows together overflow some feature.
-    for feature in range(features):
-        needed += 2 * (sizes[:, feature].sum() // room[feature] + 1)
-    leaves = 1
-    while leaves < min(count, needed):
-        leaves *= 2
-    tree = np.empty((2 * leaves, features), np.int64)
-    for feature in range(features):
-        tree[:, feature] = room[feature]
-    rows, openers = np.empty(count, np.int64), np.full(leaves, -1)
-    for example in order:
-        node = 1
-        while True:
-            fits = True
-            for feature in range(features):
-                fits &= tree[node, feature] >= sizes[example, feature]
-            if not fits:
-                while node & 1:
-                    node >>= 1
-                node += 1
-            elif node < leaves:
-                node *= 2
-            else:
-                break
-        rows[example] = node - leaves
-        if openers[node - leaves] < 0:
-            openers[node - leaves] = example
-        for feature in range(features):
-            tree[node, feature] -= sizes[example, feature]
-            parent = node >> 1
-            while parent:
-                most = max(tree[2 * parent, feature], tree[2 * parent + 1, feature])
-                if tree[parent, feature] == most:
-                    break
-                tree[parent, feature] = most
-                parent >>= 1
-    return rows, openers
-
-
 def _whole(sizes: np.ndarray, rows: np.ndarray) -> Placement:
     return Placement(np.arange(len(sizes)), np.zeros(len(sizes), np.int64), sizes, rows)
 
 
 def best_fit(sizes: np.ndarray, room: np.ndarray) -> Placement:
-    """Places examples longest first. Rows follow the arrival of the example that opened each."""
-    fullest = np.argmax(sizes.sum(axis=0) / room)
-    spare = (room[fullest] - sizes[:, fullest]).astype(np.min_scalar_type(room[fullest]))
-    rows, openers = _first_fit(sizes, np.argsort(spare, kind="stable"), room)
-    return _whole(sizes, np.argsort(np.argsort(openers[openers >= 0]))[rows])
+    return _whole(sizes, best_rows(sizes, room))
 
 
 @compiled
