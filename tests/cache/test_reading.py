@@ -24,6 +24,11 @@ def cache(tmp_path):
     return tmp_path / "cache"
 
 
+class Shouting(textmix.ByteVocabulary):
+    def _encode(self, s):
+        return super()._encode(s.upper())
+
+
 def suffix_step(suffix):
     return textmix.map_over_dataset(lambda example: {"targets": example["text"] + suffix})
 
@@ -72,7 +77,7 @@ def test_steps_after_the_cache_still_run_and_see_every_feature(tmp_path, cache):
     [
         ({"before": [suffix_step("?")]}, "the preprocessor '<lambda>' changed"),
         ({"before": []}, "the preprocessors were"),
-        ({"vocabulary": textmix.UnigramVocabulary(["ab!"])}, "the vocabulary of 'targets' changed"),
+        ({"vocabulary": Shouting()}, "the vocabulary of 'targets' changed"),
         ({"lines": ["ba"]}, "the source files changed"),
         ({"skip_header_lines": 1}, "options changed"),
     ],

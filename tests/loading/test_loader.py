@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import random
@@ -9,17 +10,24 @@ import pytest
 import tensorflow as tf
 
 import textmix
-from tests.core.test_engine import crop, function_source, odd, twice
+from tests.core.test_engine import function_source, twice
 from tests.fixtures import formats
 from tests.helpers import plain, range_task, text_task, token_task
 from textmix import Loader, Packing, ShardInfo, TextmixError
 from textmix.core import streams
 
 LINES = [f"line {number} of text" for number in range(60)]
+not_short = functools.partial(textmix.preprocessors.filter_by_length, min_length={"targets": 4})
+
+
+@textmix.map_over_dataset(num_seeds=1, batched=True)
+def crop(batch, seed):
+    kept = tf.ragged.range(tf.minimum(batch["targets"].row_lengths(), seed[:, 0] % 12))
+    return {"targets": tf.gather(batch["targets"], kept, batch_dims=1)}
 
 
 def make_mixture(folder):
-    a = text_task("a", folder / "a.txt", after=[crop, odd])
+    a = text_task("a", folder / "a.txt", after=[crop, not_short])
     b = text_task("b", folder / "a.txt", after=[twice, crop])
     c = text_task("c", folder / "c.txt")
     return textmix.Mixture("m", {a: 3, b: 1, c: 0.5}, stages={300: {a: 1, b: 0.01, c: 0.01}})
@@ -146,8 +154,8 @@ def test_a_state_of_other_data_rates_or_steps_is_refused(tmp_path):
         with pytest.raises(TextmixError, match=message):
             make(**change).set_state(state)
     with pytest.raises(TextmixError, match="preprocessors of a changed"):
-        make(after=[odd]).set_state(state)
-    make(after=[odd]).set_state(state, ignore=["preprocessors"])
+        make(after=[not_short]).set_state(state)
+    make(after=[not_short]).set_state(state, ignore=["preprocessors"])
 
 
 @pytest.mark.parametrize(("kind", "message"), [("generator", "generator"), ("unseeded", "seed")])

@@ -13,7 +13,7 @@ from textmix.inspection import sampling, tracing
 from textmix.inspection.sampling import Leg, Part
 from textmix.packing import fitting
 from textmix.preprocessors import eos
-from textmix.providers import checks, planning
+from textmix.providers import checks, statistics
 from textmix.sources.passes import Reading
 from textmix.vocabularies.feature import Feature
 
@@ -125,7 +125,9 @@ def _read_in_an_epoch(task: Any, parts: list[Part], leg: Leg, reading: Reading) 
     if leg.whole:
         return leg.read
     if not sampling.is_opaque(task) and not parts[-1].pipeline.staged:
-        if (known := planning._origin(task, reading)[2]()) is not None:
+        if reading.use_cached:
+            return task.get_cached_stats(reading.split)["examples"]
+        if (known := statistics.known_examples(task.source, reading.split)) is not None:
             return known
         if not parts[0].slowness:  # Files end, so a scan does. A user's dataset may not.
             return task.num_input_examples(reading.split)

@@ -85,13 +85,16 @@ def _split(jobs: Sequence[Job], source: dict[str, str], least: int) -> Split:
 def _tidy(folder: str, old: Manifest | None, jobs: Sequence[Job]) -> None:
     """Removes what the published cache does not need.
 
-    On an object store another build may be running, so only what the last one published goes.
+    On an object store another build may be running, so only this build's and the last's go.
     """
 
     def names(found: Manifest | None) -> set[str]:
         return {s.file for split in found.splits.values() for s in split.shards} if found else set()
 
-    spare = names(old) | {job.receipt.rpartition("/")[2] for job in jobs}
+    sizes = store.sizes(folder)
+    receipts = filter(None, (cache_jobs.finished(job, sizes) for job in jobs))
+    spare = names(old) | {shard.file for receipt in receipts for shard in receipt.shards}
+    spare |= {job.receipt.rpartition("/")[2] for job in jobs}
     if not files.is_remote(folder):
         patterns = [f"*-{'[0-9a-f]' * 12}.arrow", "receipt-*.json", ".*.partial"]
         found = files.list_files([files.join(glob.escape(folder), each) for each in patterns])
