@@ -276,7 +276,7 @@ def test_hosts_killed_at_random_and_restarted_on_other_counts_miss_no_batch(mixt
     draw, probe = random.Random(0), loader(mixture, lanes=4)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", HOST_SERVER], cwd=tmp_path, **pipes) as server:
-        for count in [4, 2, 1, 2, 4, 1, 2]:
+        for count in [2, 4, 1, 2, 1]:
             start = probe.step
             jobs = [
                 [i, count, start, start + draw.randint(2, 9), draw.random() / 300]

@@ -17,13 +17,17 @@ from textmix.core.streams import State, Stream
 from textmix.sources.passes import Pass, Reading
 
 
-def row_bytes(split: Split) -> float:
-    return sum(shard.bytes for shard in split.shards) / max(split.stats["examples"], 1)
+def row_bytes(split: Split, spec: wire.Spec) -> float:
+    """Returns about how large a row is with the features in `spec`."""
+    size = sum(shard.bytes for shard in split.shards)
+    if isinstance(spec, Mapping) and spec.keys() <= split.id_ranges.keys():
+        size = sum(4 * split.stats[f"{key}_tokens"] for key in spec)
+    return size / max(split.stats["examples"], 1)
 
 
 def row_pass(split: Split, reading: Reading) -> Pass:
     """Returns the passes whose examples are the numbers of rows."""
-    rows, step = order.Order(split.shards, reading.shard), streams.block_rows(reading.load)
+    rows, step = order.Order(split.shards, reading.shard), streams.block_rows(reading.block_share)
     schema = Schema(tf.TensorSpec([], tf.int64))
 
     def epoch_plan(epoch: int) -> Plan:

@@ -108,8 +108,10 @@ def as_dataset(plan: Plan) -> tf.data.Dataset:
         .repeat()
         .scan(tf.constant(""), plain(advance))
         .take_while(plain(lambda size, *_: size > 0))
-        .flat_map(plain(examples))
     )
+    if plan.batch_size:  # The next block is then made while this one's batches are read.
+        dataset = dataset.prefetch(1)
+    dataset = dataset.flat_map(plain(examples))
     dataset.textmix_plan = plan
     return dataset
 

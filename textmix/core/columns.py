@@ -4,6 +4,7 @@ Strings are `large_binary`, each dimension of a tensor is a `large_list`, and a 
 whose fields are sorted by name.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,14 +12,31 @@ import pyarrow as pa
 
 from textmix.core.compiled import compiled
 
+# Numbers cross as bare buffers. Arrow's own conversions each hand over the interpreter lock, which
+# costs more than they do.
+_TYPES = {np.dtype(code): pa.from_numpy_dtype(np.dtype(code)) for code in "bhiqlBHIQLfd"}
+_DTYPES = {kind.id: dtype for dtype, kind in _TYPES.items()}
+
 
 def to_numpy(array: pa.Array) -> np.ndarray:
     """Returns a flat column's values. Strings come as an object array of bytes."""
-    return array.to_numpy(zero_copy_only=False)
+    if (dtype := _DTYPES.get(array.type.id)) is None or not len(array):
+        return array.to_numpy(zero_copy_only=False)
+    view = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+    view.flags.writeable = False
+    return view
 
 
 def from_numpy(values: np.ndarray) -> pa.Array:
-    return pa.array(values, pa.large_binary() if values.dtype.kind == "O" else None)
+    if (kind := _TYPES.get(values.dtype)) is None:
+        return pa.array(values, pa.large_binary() if values.dtype.kind == "O" else None)
+    buffer = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(kind, len(values), [None, buffer], 0)
+
+
+def _lists(edges: np.ndarray, flat: pa.Array) -> pa.Array:
+    buffers, kind = [None, pa.py_buffer(edges)], pa.large_list(flat.type)
+    return pa.Array.from_buffers(kind, len(edges) - 1, buffers, 0, children=[flat])
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -35,7 +53,8 @@ def offsets(column: pa.Array) -> np.ndarray:
 
 
 def lengths(column: pa.Array) -> np.ndarray:
-    return np.diff(offsets(column))
+    edges = offsets(column)
+    return edges[1:] - edges[:-1]
 
 
 def values(column: pa.Array) -> pa.Array:
@@ -47,14 +66,20 @@ def values(column: pa.Array) -> pa.Array:
 def rows(flat: pa.Array | np.ndarray, row_lengths: np.ndarray) -> pa.Array:
     """Returns the list column that cuts flat values into rows of these lengths."""
     flat = from_numpy(flat) if isinstance(flat, np.ndarray) else flat
-    return pa.LargeListArray.from_arrays(offsets_of(row_lengths), flat)
+    return _lists(offsets_of(row_lengths), flat)
+
+
+def strings(data: bytes | np.ndarray, edges: np.ndarray) -> pa.Array:
+    buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
 
 
 def from_dense(tensor: np.ndarray) -> pa.Array:
     """Returns the column of an array whose first dimension counts the examples."""
     column = from_numpy(tensor.reshape(-1))
     for axis in range(tensor.ndim - 1, 0, -1):
-        column = rows(column, np.full(np.prod(tensor.shape[:axis]), tensor.shape[axis]))
+        edges = np.arange(math.prod(tensor.shape[:axis]) + 1) * tensor.shape[axis]
+        column = _lists(edges, column)
     return column
 
 
@@ -119,7 +144,7 @@ def runs(flat: pa.Array, starts: np.ndarray, sizes: np.ndarray) -> pa.Array:
     source, edges = to_numpy(flat), offsets_of(sizes)
     out = np.empty(edges[-1], source.dtype)
     copy(source, starts, sizes, out, edges[:-1])
-    return pa.LargeListArray.from_arrays(edges, from_numpy(out))
+    return _lists(edges, from_numpy(out))
 
 
 def _holds_numbers(column: pa.Array) -> bool:
@@ -157,7 +182,7 @@ def gather(parts: Sequence[pa.Array], rows_of: Sequence[np.ndarray], slots: np.n
     for part, chosen in zip(parts, rows_of, strict=True):
         span = slice(first, first := first + len(chosen))
         copy(to_numpy(part.values), starts[span], counts[span], out, targets[span])
-    return pa.LargeListArray.from_arrays(edges, from_numpy(out))
+    return _lists(edges, from_numpy(out))
 
 
 def cut(column: pa.Array, sizes: np.ndarray, skip: np.ndarray | int = 0) -> pa.Array:
@@ -177,7 +202,20 @@ def join(*parts: pa.Array) -> pa.Array:
     for flat, size in zip(flats, sizes, strict=True):
         copy(flat.astype(out.dtype, copy=False), offsets_of(size)[:-1], size, out, targets)
         targets = targets + size
-    return pa.LargeListArray.from_arrays(edges, from_numpy(out))
+    return _lists(edges, from_numpy(out))
+
+
+def weight(column: pa.Array) -> int:
+    """Returns the sum of `weights`, without a look at each row."""
+    kind = column.type
+    if pa.types.is_struct(kind):
+        return sum(weight(column.field(index)) for index in range(kind.num_fields))
+    if pa.types.is_large_list(kind):
+        return 8 * len(column) + weight(values(column))
+    if pa.types.is_large_binary(kind):
+        edges = offsets(column)
+        return 8 * len(column) + int(edges[-1] - edges[0])
+    return 4 * len(column)
 
 
 def weights(column: pa.Array) -> np.ndarray:

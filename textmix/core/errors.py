@@ -9,6 +9,8 @@ from types import ModuleType
 class TextmixError(ValueError):
     """A mistake in a definition, an argument or the data. The message gives the remedy."""
 
+    ag_pass_through = True  # Or AutoGraph would wrap it in an error of its own.
+
 
 class Barren(TextmixError):
     """An endless stream has no example to give."""

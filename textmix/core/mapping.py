@@ -26,6 +26,11 @@ _AUTOGRAPH = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)  # As tf.data has it
 GRAPH_SALT: contextvars.ContextVar[Any] = contextvars.ContextVar("salt", default=0)
 
 
+def converted(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a user's function with Python's control flow working on tensors."""
+    return tf.__internal__.autograph.tf_convert(fn, _AUTOGRAPH)
+
+
 def normalized(value: Any) -> Any:
     """Returns a function's result as tf.data would hold it."""
     if isinstance(value, Mapping):
@@ -44,8 +49,7 @@ def call(fn: Callable[..., Any], element: Any, seed_pairs: Any = None) -> Any:
     if seed_pairs is not None:
         count = seed_pairs.shape[-2]
         options = {"seed": seed_pairs[..., 0, :]} if count == 1 else {"seeds": seed_pairs}
-    converted = tf.__internal__.autograph.tf_convert(fn, _AUTOGRAPH)
-    result = converted(*(element if type(element) is tuple else [element]), **options)
+    result = converted(fn)(*(element if type(element) is tuple else [element]), **options)
     return normalized(tuple(result) if isinstance(result, list) else result)
 
 
@@ -125,7 +129,7 @@ class Traced:
 
     def _on_vectors(self, found: Sequence[pa.Array], size: int) -> list[Any]:
         vectors = [
-            wire.batch_of(leaf, wire.send(leaf, column)) if used else None
+            wire.vector_of(leaf, column) if used else None
             for leaf, column, used in zip(self._leaves, found, self._used, strict=True)
         ]
         return [[result] for result in self._lifted(vectors, size)]

@@ -22,8 +22,8 @@ Opener = Callable[[State], Stream]
 STATE_VERSION = 1
 
 # These two set the speed and the memory of a pipeline. They never change a result.
-BLOCK_ROWS = 8192
-BLOCK_BYTES = 1 << 20
+BLOCK_ROWS = 16384
+BLOCK_BYTES = 2 << 20
 _FIRST_ROWS = 512  # Blocks start small, for a quick first batch.
 _JOINED = 32  # The most blocks that are joined into one, as short ones come slowly.
 
@@ -106,12 +106,12 @@ class Cursor:
         """Returns how many of the next `count` examples it takes to reach a size."""
         found = 0
         for number, block in enumerate(self.ahead(), 1):
-            weights = np.cumsum(columns.weights(block.data.slice(0, count - found)))
-            within = int(np.searchsorted(weights, max_bytes))
-            found += min(within + 1, len(weights))
-            if found == count or within < len(weights) or (found and number >= max_blocks):
+            data = block.data.slice(0, count - found)
+            if (weight := columns.weight(data)) >= max_bytes:
+                return found + 1 + int(np.searchsorted(np.cumsum(columns.weights(data)), max_bytes))
+            found, max_bytes = found + len(data), max_bytes - weight
+            if found == count or (found and number >= max_blocks):
                 break
-            max_bytes -= int(weights[-1]) if len(weights) else 0
         return found
 
     def parts(self, count: int) -> list[Block]:
@@ -144,7 +144,7 @@ class Cursor:
 
 
 def _scale(share: float) -> float:
-    return min(1.0, max(4 * share, 1 / 128))
+    return min(1.0, max(4 * share, 1 / 256))
 
 
 def block_rows(share: float, row_bytes: float = 1.0) -> int:

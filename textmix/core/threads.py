@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from textmix.core.errors import TextmixError
 
 T = TypeVar("T")
+_MAX_JOBS = 32  # Bounds a stream's buffers on a machine with many cores.
 _PATIENCE = 0.05  # How many seconds a result may wait while further jobs are started.
 
 
@@ -28,7 +29,7 @@ def count() -> int:
 
 def lookahead(share: float) -> int:
     """Returns how many jobs a stream with this share of all the work keeps in flight."""
-    return max(1, math.ceil(2 * count() * share))
+    return max(1, min(math.ceil(2 * count() * share), _MAX_JOBS))
 
 
 @functools.cache

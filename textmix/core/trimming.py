@@ -115,7 +115,8 @@ def trim_step(
             check_aligned(block, schema, key)
         before = block.features
         after = {key: _trimmed(before[key], sizes, from_left) for key, sizes in limits.items()}
-        lost = sum(columns.sizes(before[key]) - columns.sizes(after[key]) for key in first)
+        changed = [key for key in first if after[key] is not before[key]]
+        lost = sum(columns.sizes(before[key]) - columns.sizes(after[key]) for key in changed)
         if not np.any(lost):
             return block
         block = block.with_features(before | after).counting(Count.TOKENS_CUT, lost)

@@ -16,7 +16,7 @@ from textmix.core import columns
 from textmix.core.errors import TextmixError
 
 Spec = Any  # A tf.data element spec: tensor specs, nested in dicts and tuples.
-_VECTOR = tf.TensorSpec([None], tf.int64)
+_VECTOR, _TEXT = tf.TensorSpec([None], tf.int64), tf.TensorSpec([], tf.string)
 # Arrow lacks these types, so their bits travel as integers of the same width.
 _STAND_INS = {tf.bfloat16: np.uint16, tf.complex64: np.uint64}
 
@@ -119,18 +119,22 @@ def grouped(specs: Sequence[Any], flat: Sequence[Any]) -> list[list[Any]]:
 
 def send(leaf: Any, column: pa.Array) -> list[np.ndarray]:
     """Returns a column's wire. The values of a fixed leaf come in their shape."""
-    size, levels = len(column), []
+    size, levels, fixed = len(column), [], is_fixed(leaf)
     for _ in range(leaf.shape.rank):
-        levels.append(columns.lengths(column))
+        levels += [] if fixed else [columns.lengths(column)]
         column = columns.values(column)
     flat = columns.to_numpy(column)
     if leaf.dtype in _STAND_INS:
         flat = flat.view(leaf.dtype.as_numpy_dtype)
-    return [flat.reshape(size, *leaf.shape)] if is_fixed(leaf) else [flat, *levels]
+    return [flat.reshape(size, *leaf.shape)] if fixed else [flat, *levels]
 
 
 def receive(leaf: Any, wire: Sequence[Any]) -> pa.Array:
     """The inverse of `send`."""
+    if leaf == _TEXT and tf.is_tensor(wire[0]):  # Joined, to make no object for each text.
+        edges = columns.offsets_of(tf.raw_ops.StringLength(input=wire[0]).numpy())
+        joined = tf.raw_ops.ReduceJoin(inputs=wire[0], reduction_indices=0).numpy()
+        return columns.strings(joined, edges)
     flat, *levels = map(np.asarray, wire)
     if leaf.dtype in _STAND_INS:
         flat = flat.view(_STAND_INS[leaf.dtype])
@@ -180,6 +184,15 @@ def example_at(leaf: Any, index_wire: Sequence[tf.Tensor], index: tf.Tensor) -> 
         return tf.ensure_shape(dense, leaf.shape)
     ragged = tf.RaggedTensor.from_nested_row_splits(dense, splits, validate=False)
     return tf.RaggedTensor._set_shape(ragged, leaf.shape) or ragged
+
+
+def vector_of(leaf: Any, column: pa.Array) -> tf.Tensor:
+    """Returns a column of scalars as a tensor. Text crosses joined, and is cut by TensorFlow."""
+    if leaf != _TEXT:
+        return batch_of(leaf, send(leaf, column))
+    edges = columns.offsets(column)
+    joined = column.buffers()[2][edges[0] : edges[-1]].to_pybytes()
+    return tf.raw_ops.Substr(input=joined, pos=edges[:-1] - edges[0], len=np.diff(edges))
 
 
 def batch_of(leaf: Any, wire: Sequence[Any]) -> Any:

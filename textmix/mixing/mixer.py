@@ -85,8 +85,9 @@ def _windows(
     position, number, saved = state or (0.0, 0, [[None, phase, True]] * len(openers))
     members = [_Member(Cursor(o, s[0]), *s[1:]) for o, s in zip(openers, saved, strict=True)]
     starts = [*(start / shard.num_shards for start in schedule.starts), np.inf]
-    window = min(max(64 * len(members), 4096), 65536) * (128 if schedule.weigh else 1)
     while any(member.live for member in members) and position < np.inf:
+        window = min(max(64 * len(members), 1024 << min(number, 4)), 65536)  # Small ones come soon.
+        window *= 64 if schedule.weigh else 1
         stage = bisect.bisect_right(starts, position) - 1
         shares = schedule.shares[stage] * [member.live for member in members]
         if not shares.any():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from textmix.core import plans, threads, trimming, wire
+from textmix.core import blocks, columns, plans, streams, threads, trimming, wire
 from textmix.core.blocks import Block
 from textmix.core.errors import TextmixError, check_positive
 from textmix.core.plans import Schema, Stage, Step, Transform
@@ -31,27 +31,36 @@ class _Packer:
         sizes = self._fill.sizes(block)
         return np.column_stack([sizes, np.ones(len(block), np.int64)])[:, : len(self._room)].copy()
 
-    def place(self, block: Block, skip: int = 0) -> placing.Placement:
+    def _in_turn(self, block: Block, skip: int) -> placing.Placement:
         sizes, packing = self._sizes(block), self._packing
         if packing.strategy == "concat":
             lengths = np.ascontiguousarray(sizes[:, 0])
             return placing.concat(lengths, int(self._room[0]), packing.max_segments, skip)
-        place = placing.best_fit if packing.strategy == "best_fit" else placing.in_order
-        return place(sizes, self._room)
+        return placing.in_order(sizes, self._room)
 
-    def _packed(self, block: Block) -> Block:
-        return self._fill(block, self.place(block))
+    def _packed(self, windows: list[list[Block]]) -> Block:
+        block = blocks.concatenate([part for window in windows for part in window])
+        edges = np.cumsum([sum(map(len, window)) for window in windows])[:-1]
+        return self._fill(block, placing.best_fit(self._sizes(block), self._room, edges))
 
     def _by_window(self, cursor: Cursor) -> Jobs:
+        """A job takes as many windows as are at hand, up to the size of a block."""
+        windows: list[list[Block]] = []
+        rows = size = 0
         while count := cursor.fitting(self._packing.window, _WINDOW_BYTES):
-            yield functools.partial(self._packed, cursor.take(count)), [cursor.state, 0]
+            windows.append(cursor.parts(count))
+            rows, size = rows + count, size + sum(columns.weight(p.data) for p in windows[-1])
+            full = rows >= streams.BLOCK_ROWS or size >= 2 * streams.BLOCK_BYTES
+            if full or cursor.ready(0) < self._packing.window:
+                yield functools.partial(self._packed, windows), [cursor.state, 0]
+                windows, rows, size = [], 0, 0
 
     def _in_sequence(self, cursor: Cursor, skip: int) -> Jobs:
         """A window's last row may not be full yet, so its examples wait for the next window."""
         scale = 1
         while count := cursor.fitting(scale * 4096, scale * _WINDOW_BYTES // 16):
             block = cursor.peek(count)
-            placed = self.place(block, skip)
+            placed = self._in_turn(block, skip)
             if cursor.ready(count + 1) == count:
                 done, skip = count, 0
             elif placed.count == 1:

@@ -5,6 +5,7 @@ lengths. A limit on segments is one more feature, of which each example takes 1.
 """
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -40,8 +41,12 @@ def _whole(sizes: np.ndarray, rows: np.ndarray) -> Placement:
     return Placement(np.arange(len(sizes)), np.zeros(len(sizes), np.int64), sizes, rows)
 
 
-def best_fit(sizes: np.ndarray, room: np.ndarray) -> Placement:
-    return _whole(sizes, best_rows(sizes, room))
+def best_fit(sizes: np.ndarray, room: np.ndarray, edges: Any = ()) -> Placement:
+    """Places each window on its own. `edges` are where the windows after the first start."""
+    found = [np.zeros(0, np.int64)]
+    for window in np.split(sizes, edges):
+        found.append(best_rows(window, room) + (found[-1].max(initial=-1) + 1))
+    return _whole(sizes, np.concatenate(found))
 
 
 @compiled

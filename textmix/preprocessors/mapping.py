@@ -57,9 +57,10 @@ def map_over_dataset(
     def preprocessor(dataset: tf.data.Dataset, *args: Any, **kwargs: Any) -> tf.data.Dataset:
         seed = seeds.next_seed() if count else 0
 
+        @tf.autograph.experimental.do_not_convert
         def bound(*parts: Any, **drawn: Any) -> Any:
             example = parts if type(dataset.element_spec) is tuple else parts[0]
-            return function(example, *args, **kwargs, **drawn)
+            return mapping.converted(function)(example, *args, **kwargs, **drawn)
 
         def in_tf_data(source: tf.data.Dataset) -> tf.data.Dataset:
             return _in_tf_data(source, bound, count, seed, num_parallel_calls)

@@ -25,7 +25,7 @@ def _encoded(column: pa.Array, feature: Feature) -> pa.Array:
         return columns.rows(_encoded(columns.values(column), feature), columns.lengths(column))
     tokens = feature.vocabulary._encode_block(column)
     kind = pa.from_numpy_dtype(_dtype(feature).as_numpy_dtype)
-    return columns.rows(columns.values(tokens).cast(kind), columns.lengths(tokens))
+    return tokens if kind == tokens.type.value_type else tokens.cast(pa.large_list(kind))
 
 
 def _text_step(schema: Schema, texts: Features, copies: dict[str, str]) -> Step:

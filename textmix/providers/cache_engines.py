@@ -18,7 +18,7 @@ from textmix.sources.chunks import Listing
 def run_here(task: Task, jobs: Sequence[Job], listings: Mapping[str, Listing | None]) -> None:
     """Each job reads and writes on a thread of its own. All share the pool for their steps."""
     lanes, stopped = max(1, min(threads.count(), len(jobs))), threading.Event()
-    bar = tqdm.tqdm(total=len(jobs), desc=f"Caching {task.name}", unit="job", delay=1)
+    bar = tqdm.tqdm(total=len(jobs), desc=f"Caching {task.name}", unit="job", delay=1, disable=None)
     examples = [0] * len(jobs)
 
     def progress_of(index: int) -> Callable[[int], None]:

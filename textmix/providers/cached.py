@@ -110,7 +110,7 @@ class CachedSplit:
         fillers = self._fillers(spec, features) if plain and reading.blank else None
         step = fetcher.blank_step(fillers) if fillers else fetcher.step()
         rows = reader.row_pass(self.split, reading)
-        size = reader.row_bytes(self.split)
+        size = reader.row_bytes(self.split, spec)
         return Pipeline(rows, step.schema, (step,), shuffled=True, row_bytes=size)
 
     def _fillers(self, spec: Any, features: roles.Features) -> dict[str, int] | None:

@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 import pyarrow as pa
 
+from textmix.core import columns
 from textmix.core.compiled import compiled
-from textmix.sources import lines, marks
+from textmix.sources import marks
 
 BLANK, MISQUOTED = 0, -1  # Widths that stand for rows which hold no record.
 _LF, _CR, _SPACE, _QUOTE = b'\n\r "'
@@ -129,4 +130,4 @@ class Dialect:
             most = _scan(data, self._code, final, np.zeros((1, 3), np.int64)) + 1
         out = np.zeros((most + 1, 3), np.int64)
         out = out[: _scan(data, self._code, final, out[1:]) + 1]
-        return Rows(lines.strings(block, out[:, 0].copy()), out[1:, 1], out[:, 2])
+        return Rows(columns.strings(block, out[:, 0].copy()), out[1:, 1], out[:, 2])

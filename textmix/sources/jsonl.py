@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.json
 from absl import logging
 
-from textmix.core import files
+from textmix.core import columns, files
 from textmix.core.errors import TextmixError
 from textmix.sources import decoding, json_types, lines, tables
 from textmix.sources.chunks import Listing
@@ -153,7 +153,7 @@ class _Parser:
                     return None
                 framed[row] = True
         filled = np.flatnonzero(framed)
-        if not decoding.is_utf8(lines.strings(block, np.array([0, len(block)], np.int64))):
+        if not decoding.is_utf8(columns.strings(block, np.array([0, len(block)], np.int64))):
             return None
         reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
         table = pyarrow.json.read_json(pa.BufferReader(block), reading, self._options)

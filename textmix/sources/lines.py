@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from textmix.core import files
+from textmix.core import columns, files
 from textmix.core.errors import TextmixError
 from textmix.sources import decoding, spooling, storage
 from textmix.sources.chunks import PIECE_BYTES, Chunk, Piece
@@ -36,11 +36,6 @@ class Parsed:
     span: int
 
 
-def strings(data: bytes | np.ndarray, edges: np.ndarray) -> pa.Array:
-    buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
-
-
 def split(block: bytes) -> pa.Array:
     """Returns the lines of a block, without their LF or CRLF."""
     if b"\r" in block:
@@ -48,7 +43,7 @@ def split(block: bytes) -> pa.Array:
     ends = np.flatnonzero(np.frombuffer(block, np.uint8) == 10)
     edges = np.zeros(len(ends) + 1, np.int64)
     np.subtract(ends, np.arange(len(ends)), out=edges[1:])
-    return strings(block.replace(b"\n", b""), edges)
+    return columns.strings(block.replace(b"\n", b""), edges)
 
 
 def parse(block: bytes, encoding: str) -> Parsed:

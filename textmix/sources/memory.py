@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -95,7 +96,7 @@ class InMemoryDataSource(ChunkedSource):
                 lambda record, start=start: f"example {start + record}",  # type: ignore[misc]
                 stop - start,
             )
-            for start, stop in zip(edges, edges[1:], strict=False)
+            for start, stop in itertools.pairwise(edges)
         ]
         content = hashlib.sha256(pa.record_batch([data], ["example"]).serialize()).hexdigest()
         return Listing(spec, chunks, identity=content)

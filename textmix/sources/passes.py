@@ -75,6 +75,11 @@ class Reading:
         return self.share / self.lanes
 
     @property
+    def block_share(self) -> float:
+        """The share that sizes its blocks. Small blocks are slow, so a few lanes keep theirs."""
+        return self.share * min(1, 8 / self.lanes)
+
+    @property
     def pool_bytes(self) -> int:
         """How much a shuffle mixes at once: the tasks of a mixture share 64 MiB."""
         return int(min(16 << 20, max(256 << 10, (64 << 20) * self.share)))
@@ -115,7 +120,7 @@ def shuffled(source: Pass, reading: Reading) -> Pass:
                 if item is not None:
                     pool.append(item[0])
                     before, rows = item[1], rows + len(item[0])
-                    size += columns.weights(item[0].data).sum()
+                    size += columns.weight(item[0].data)
                 if pool and (item is None or rows >= max_rows or size >= reading.pool_bytes):
                     order = seeds.permutation(rows, reading.order_seed("pool", epoch, number))
                     block, number = blocks.concatenate(pool), number + 1
@@ -133,7 +138,7 @@ def _if_tiny(plan: Plan) -> Block | None:
     held, rows, size = [], 0, 0
     for block, _ in plan.open() if plan.alike() else ():
         held.append(block)
-        rows, size = rows + len(block), size + columns.weights(block.data).sum()
+        rows, size = rows + len(block), size + columns.weight(block.data)
         if rows > _TINY_ROWS or size > _TINY_BYTES:
             return None
     return blocks.concatenate(held) if rows else None
@@ -178,7 +183,8 @@ def repeated(source: Pass, reading: Reading, row_bytes: float = 1.0) -> Plan:
             epoch, within = epoch + 1, None
             yield nothing.noting(reading.index, Count.PASSES, 1), [epoch, None]
 
-    start = streams.resized(epochs, reading.load, streams.block_rows(reading.load, row_bytes))
+    share = reading.block_share
+    start = streams.resized(epochs, share, streams.block_rows(share, row_bytes))
     plan = dataclasses.replace(first, start=start, steps=(), endless=reading.epochs is None)
     count = Step("count", first.schema, lambda block: block.counting(Count.READ, 1))
     return plan.then(count) if reading.counting else plan

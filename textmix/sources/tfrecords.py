@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from textmix.core import files
+from textmix.core import columns, files
 from textmix.core.compiled import compiled
 from textmix.core.errors import TextmixError
-from textmix.sources import lines, spans, storage
+from textmix.sources import spans, storage
 from textmix.sources.chunks import PIECE_BYTES
 from textmix.sources.spans import Span
 
@@ -139,7 +139,7 @@ def _read(
         parts = iter([storage.read(file, start, stop)])
     else:
         parts = store.parts(file, start, stop)
-    return itertools.starmap(lines.strings, _blocks(file.path, parts, first))
+    return itertools.starmap(columns.strings, _blocks(file.path, parts, first))
 
 
 def cut(
