@@ -27,18 +27,34 @@ def _tokenized(line: str, prefix: str, work: Path) -> dict[str, np.ndarray]:
     return {k: np.array([*_model(work).encode(t)[:511], _EOS], np.int32) for k, t in texts.items()}
 
 
+@functools.cache
+def _mapped(path: Path) -> np.ndarray:
+    return np.asarray(np.load(path, mmap_mode="r"))
+
+
 class _Tokens:
-    """Copies of a task's tokens, in memory."""
+    """Copies of a task's tokens in memory-mapped files, which need no parsing."""
 
     def __init__(self, work: Path, name: str):
-        lines = data.lines(work, name, "tsv")
-        self._examples = [_tokenized(line, data.PREFIXES[name], work) for line in lines]
+        examples = [_tokenized(x, data.PREFIXES[name], work) for x in data.lines(work, name, "tsv")]
+        self._size, self._files = len(examples) * data.COPIES, {}
+        for key in ("inputs", "targets"):
+            rows = [example[key] for example in examples] * data.COPIES
+            self._files[key] = [
+                work / f"grain.{name}.{key}.{part}.npy" for part in ("ids", "edges")
+            ]
+            np.save(self._files[key][0], np.concatenate(rows))
+            np.save(self._files[key][1], np.cumsum([0, *map(len, rows)]))
 
     def __len__(self) -> int:
-        return len(self._examples) * data.COPIES
+        return self._size
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        return self._examples[index % len(self._examples)]
+        found = {}
+        for key, paths in self._files.items():
+            ids, edges = map(_mapped, paths)
+            found[key] = ids[edges[index] : edges[index + 1]]
+        return found
 
 
 def _converted(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

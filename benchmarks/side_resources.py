@@ -47,7 +47,11 @@ def _pool_seconds() -> float:
 
 
 def serial_share(work: Path) -> dict[str, float]:
-    """Returns the shares of `pairs`' CPU time that hold the lock, and that are outside the pool."""
+    """Returns the shares of `pairs`' CPU time that hold the lock, and that are outside the pool.
+
+    The pool has one thread, so that a holder of the lock seldom waits for a core.
+    """
+    os.environ["TEXTMIX_THREADS"] = "1"
     batches = side_textmix.batches(definitions.pairs(textmix, work), data.PAIR_LENGTHS)
     next(batches)
     timing.consume(batches, timing.WARM_UP_SECONDS)

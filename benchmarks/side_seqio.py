@@ -1,6 +1,8 @@
 """SeqIO's measurements. Its in-memory cache is off, as no library may replay earlier epochs."""
 
 import json
+import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -58,6 +60,11 @@ def cached_pairs(work: Path) -> float:
     return timing.speed(_batches(name, data.PAIR_LENGTHS, use_cached=True))
 
 
+def _give_up() -> None:
+    print(f"\n{timing.PATIENCE_SECONDS}", flush=True)
+    os._exit(0)
+
+
 def first_batch(work: Path, tasks: str) -> float:
     def run() -> None:
         wide = tasks != "pairs"
@@ -66,7 +73,10 @@ def first_batch(work: Path, tasks: str) -> float:
         next(kept[0])
 
     kept: list[Any] = []
-    return timing.seconds(run)
+    (timer := threading.Timer(timing.PATIENCE_SECONDS, _give_up)).start()
+    found = timing.seconds(run)
+    timer.cancel()
+    return found
 
 
 if __name__ == "__main__":

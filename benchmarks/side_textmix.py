@@ -127,7 +127,7 @@ def lanes(work: Path) -> dict[str, float]:
 
 
 def restore(work: Path, use_cached: str = "") -> dict[str, float]:
-    """Ten tasks on eight lanes, in rows of 64. The time runs to the first batch after the restore."""
+    """Ten tasks on eight lanes, in rows of 64. The time runs to the next batch."""
     name = definitions.wide(textmix, work, 10, lines=8000)
     settings = options({"inputs": 64, "targets": 64}, lanes=8, use_cached=bool(use_cached))
     late, found = 100_000 if use_cached else 10_000, {}

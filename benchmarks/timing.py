@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 RUNS, WARM_UP_SECONDS, SECONDS = 3, 2.0, 3.0
+PATIENCE_SECONDS = 60  # A peer's first batch is not awaited for longer, and counts as this.
 
 
 def real_tokens(batch: Mapping[str, np.ndarray]) -> int:

@@ -65,7 +65,16 @@ def render():
             seen.add(id(value))
             plain = inspect.isclass(value) and issubclass(value, enum.Enum | BaseException)
             heading = name + ("" if plain else _signature(value))
-            lines += ["", f"### `{name}`", "", "```text", heading, "", inspect.getdoc(value) or "", "```"]
+            lines += [
+                "",
+                f"### `{name}`",
+                "",
+                "```text",
+                heading,
+                "",
+                inspect.getdoc(value) or "",
+                "```",
+            ]
             if inspect.isclass(value) and (members := list(_members(value, described))):
                 lines += ["", *members]
         if repeated:

@@ -61,7 +61,7 @@ def test_an_empty_task_adds_nothing_or_is_named():
 def test_a_tiny_task_ends_no_hosts_stream():
     MixtureRegistry.add("m", [range_task("a", 1000, 2), range_task("b", 2000, 30)], 1)
     for host in range(3):
-        assert counts("m", 4096, shard_info=ShardInfo(host, 3)) == {1: 2048, 2: 2048}
+        assert counts("m", 3072, shard_info=ShardInfo(host, 3)) == {1: 1536, 2: 1536}
 
 
 def test_rates_of_a_task_reached_twice_add_up(abc):
@@ -77,7 +77,7 @@ def test_rates_of_a_task_reached_twice_add_up(abc):
 def test_a_sub_mixture_keeps_its_share_when_a_task_lacks_the_split(abc, caplog):
     MixtureRegistry.add("inner", ["a", range_task("d", 4000, 5, split="test")], 1)
     MixtureRegistry.add("m", ["inner", "b"], 1)
-    assert counts("m", 4096) == {1: 2048, 2: 2048}
+    assert counts("m", 3072) == {1: 1536, 2: 1536}
     assert "no split 'train': d" in caplog.text
 
 

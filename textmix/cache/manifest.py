@@ -64,7 +64,7 @@ def read(folder: str) -> Manifest:
         found = json.loads(files.read(path))
         if (version := found.pop("format_version")) <= FORMAT_VERSION:
             splits = {name: _split(split) for name, split in found["splits"].items()}
-            return Manifest(**found | {"splits": splits})
+            return Manifest(found["task"], found["seed"], found["fingerprint"], splits)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Damaged(f"{path} is damaged ({error!r}). Cache the task again.") from error
     raise TextmixError(
@@ -79,7 +79,7 @@ def _split(found: dict[str, Any]) -> Split:
         raise ValueError("a shard's name or checksum is not plain")
     if sum(shard.rows for shard in shards) != found["stats"]["examples"]:
         raise ValueError("the shards do not add up to the number of examples")
-    return Split(**found | {"shards": shards})
+    return Split(found["spec"], shards, found["stats"], found["id_ranges"], found["source"])
 
 
 def spec_to_json(spec: wire.Spec) -> Any:

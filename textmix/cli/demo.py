@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import io
 import time
+from typing import Any
 
 import numpy as np
 from absl import flags, logging
@@ -26,7 +27,7 @@ def run(values: flags.FlagValues) -> None:
     for task in mixture.tasks:
         share, count = rates[task.name] / sum(rates.values()), task.num_input_examples("train")
         print(f"  {task.name:<16} share {share:.1%}  {count:,} examples")
-    options = {"sequence_length": lengths, "shuffle": True, "num_epochs": None}
+    options: dict[str, Any] = {"sequence_length": lengths, "shuffle": True, "num_epochs": None}
     rows = next(get_dataset(mixture, batch_size=32, **options).as_numpy_iterator())
     chosen = np.argmax(rows["targets_segment_ids"].max(axis=1) == 4)
     print()

@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
+from logging import Formatter
 from pathlib import Path
 from types import ModuleType
 
@@ -46,7 +47,7 @@ def _load(module: str) -> ModuleType:
         importlib.import_module("tensorflow").config.set_visible_devices([], "GPU")
         loaded = importlib.import_module(f"textmix.cli.{module}")
     logging.use_absl_handler()
-    logging.get_absl_handler().setFormatter(logging.logging.Formatter("%(message)s"))
+    logging.get_absl_handler().setFormatter(Formatter("%(message)s"))
     return loaded
 
 
@@ -57,7 +58,7 @@ def _set_up(values: flags.FlagValues) -> None:
     )
     if values.tfds_data_dir:
         textmix.set_tfds_data_dir_override(values.tfds_data_dir)
-    values.module_import = import_modules(values.module_import or ["textmix_tasks.demo"])
+    values["module_import"].value = import_modules(values.module_import or ["textmix_tasks.demo"])
 
 
 def _parse_rest(rest: list[str], values: flags.FlagValues) -> None:

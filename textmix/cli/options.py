@@ -19,86 +19,139 @@ class Command:
 
 
 def _modules(values: flags.FlagValues) -> None:
-    into = {"flag_values": values}
     flags.DEFINE_multi_string(
-        "module_import", [], "A module or .py file that registers tasks. Default: the demo.", **into
+        "module_import",
+        [],
+        "A module or .py file that registers tasks. Default: the demo.",
+        flag_values=values,
     )
-    flags.DEFINE_list("tasks_additional_cache_dirs", [], "Folders that hold caches.", **into)
-    flags.DEFINE_bool("allow_stale", False, "Read those caches even if they are stale.", **into)
-    flags.DEFINE_string("tfds_data_dir", None, "Replaces each TFDS source's directory.", **into)
+    flags.DEFINE_list(
+        "tasks_additional_cache_dirs", [], "Folders that hold caches.", flag_values=values
+    )
+    flags.DEFINE_bool(
+        "allow_stale", False, "Read those caches even if they are stale.", flag_values=values
+    )
+    flags.DEFINE_string(
+        "tfds_data_dir", None, "Replaces each TFDS source's directory.", flag_values=values
+    )
 
 
 def _data(values: flags.FlagValues) -> None:
-    into = {"flag_values": values}
-    flags.DEFINE_list("tasks", [], "The name of a task or mixture.", **into)
-    flags.DEFINE_string("split", "train", "The split to read.", **into)
-    flags.DEFINE_integer("seed", 0, "Seeds the order and the random steps.", **into)
-    flags.DEFINE_bool("use_cached", False, "Read the tasks' caches.", **into)
+    flags.DEFINE_list("tasks", [], "The name of a task or mixture.", flag_values=values)
+    flags.DEFINE_string("split", "train", "The split to read.", flag_values=values)
+    flags.DEFINE_integer("seed", 0, "Seeds the order and the random steps.", flag_values=values)
+    flags.DEFINE_bool("use_cached", False, "Read the tasks' caches.", flag_values=values)
 
 
 def _rows(values: flags.FlagValues) -> None:
-    into = {"flag_values": values}
-    flags.DEFINE_string("sequence_length", None, "Such as inputs=512,targets=114.", **into)
+    flags.DEFINE_string(
+        "sequence_length", None, "Such as inputs=512,targets=114.", flag_values=values
+    )
 
 
 def _show(values: flags.FlagValues) -> None:
-    into = {"flag_values": values}
-    flags.DEFINE_integer("examples", 3, "How many examples to show.", lower_bound=0, **into)
-    flags.DEFINE_bool("shuffle", False, "Show random examples, not the first.", **into)
+    flags.DEFINE_integer(
+        "examples", 3, "How many examples to show.", lower_bound=0, flag_values=values
+    )
+    flags.DEFINE_bool("shuffle", False, "Show random examples, not the first.", flag_values=values)
 
 
 def _inspect(values: flags.FlagValues) -> None:
-    into = {"flag_values": values}
-    flags.DEFINE_enum("feature_converter", "auto", CONVERTERS, "What makes the rows.", **into)
-    flags.DEFINE_integer("batch_size", 32, "The rows of a global batch.", 1, **into)
-    flags.DEFINE_integer("steps", None, "The run's length, to count each task's epochs.", 1, **into)
-    flags.DEFINE_integer("sample_size", None, "Examples a task. Default: up to 4096.", 1, **into)
-    flags.DEFINE_string("html", None, "A file to write the report to, as one page.", **into)
-    flags.DEFINE_bool("json", False, "Print JSON, not the tables.", **into)
+    flags.DEFINE_enum(
+        "feature_converter", "auto", CONVERTERS, "What makes the rows.", flag_values=values
+    )
+    flags.DEFINE_integer("batch_size", 32, "The rows of a global batch.", 1, flag_values=values)
+    flags.DEFINE_integer(
+        "steps", None, "The run's length, to count each task's epochs.", 1, flag_values=values
+    )
+    flags.DEFINE_integer(
+        "sample_size", None, "Examples a task. Default: up to 4096.", 1, flag_values=values
+    )
+    flags.DEFINE_string(
+        "html", None, "A file to write the report to, as one page.", flag_values=values
+    )
+    flags.DEFINE_bool("json", False, "Print JSON, not the tables.", flag_values=values)
 
 
 def _chosen_tasks(values: flags.FlagValues) -> None:
-    into = {"flag_values": values}
-    flags.DEFINE_list("tasks", [], "Names or regular expressions. Default: every task.", **into)
-    flags.DEFINE_list("excluded_tasks", [], "Names or regular expressions to leave out.", **into)
+    flags.DEFINE_list(
+        "tasks", [], "Names or regular expressions. Default: every task.", flag_values=values
+    )
+    flags.DEFINE_list(
+        "excluded_tasks", [], "Names or regular expressions to leave out.", flag_values=values
+    )
 
 
 def _cache(values: flags.FlagValues) -> None:
-    into = {"flag_values": values}
-    flags.DEFINE_string("output_cache_dir", None, "Where to write.", required=True, **into)
-    flags.DEFINE_list("pipeline_options", [], "Flags for Apache Beam, which then builds.", **into)
-    flags.DEFINE_bool("ignore_other_caches", False, "Build a task cached elsewhere too.", **into)
-    flags.DEFINE_bool("overwrite", False, "Build even where a fresh cache exists.", **into)
-    flags.DEFINE_integer("min_shards", -1, "The fewest files of a split. -1: any.", **into)
-    flags.DEFINE_integer("max_shards", -1, "The most files of a split. -1: any.", **into)
-    flags.DEFINE_integer("base_seed", None, "Seeds the random steps before the cache.", **into)
-    flags.DEFINE_bool("enable_char_counts", True, "Characters are always counted.", **into)
+    flags.DEFINE_string(
+        "output_cache_dir", None, "Where to write.", required=True, flag_values=values
+    )
+    flags.DEFINE_list(
+        "pipeline_options", [], "Flags for Apache Beam, which then builds.", flag_values=values
+    )
+    flags.DEFINE_bool(
+        "ignore_other_caches", False, "Build a task cached elsewhere too.", flag_values=values
+    )
+    flags.DEFINE_bool(
+        "overwrite", False, "Build even where a fresh cache exists.", flag_values=values
+    )
+    flags.DEFINE_integer(
+        "min_shards", -1, "The fewest files of a split. -1: any.", flag_values=values
+    )
+    flags.DEFINE_integer(
+        "max_shards", -1, "The most files of a split. -1: any.", flag_values=values
+    )
+    flags.DEFINE_integer(
+        "base_seed", None, "Seeds the random steps before the cache.", flag_values=values
+    )
+    flags.DEFINE_bool(
+        "enable_char_counts", True, "Characters are always counted.", flag_values=values
+    )
 
 
 def _verify(values: flags.FlagValues) -> None:
-    into = {"flag_values": values}
-    flags.DEFINE_list("cache_dir", None, "Folders that hold caches.", required=True, **into)
+    flags.DEFINE_list(
+        "cache_dir", None, "Folders that hold caches.", required=True, flag_values=values
+    )
 
 
 def _export(values: flags.FlagValues) -> None:
-    into = {"flag_values": values}
-    flags.DEFINE_string("output_dir", None, "A new or empty folder.", required=True, **into)
-    flags.DEFINE_integer("num_shards", 1, "How many files to write.", 1, 512, **into)
-    flags.DEFINE_integer("num_epochs", 1, "How many passes to write.", lower_bound=1, **into)
-    flags.DEFINE_bool("shuffle", True, "Shuffle the examples.", **into)
+    flags.DEFINE_string(
+        "output_dir", None, "A new or empty folder.", required=True, flag_values=values
+    )
+    flags.DEFINE_integer("num_shards", 1, "How many files to write.", 1, 512, flag_values=values)
+    flags.DEFINE_integer(
+        "num_epochs", 1, "How many passes to write.", lower_bound=1, flag_values=values
+    )
+    flags.DEFINE_bool("shuffle", True, "Shuffle the examples.", flag_values=values)
     flags.DEFINE_enum(
-        "feature_converter", "none", CONVERTERS, "Write model features, not the task's.", **into
+        "feature_converter",
+        "none",
+        CONVERTERS,
+        "Write model features, not the task's.",
+        flag_values=values,
     )
 
 
 def _train_vocab(values: flags.FlagValues) -> None:
-    into = {"flag_values": values}
-    flags.DEFINE_string("output", None, "The model file to write.", required=True, **into)
-    flags.DEFINE_integer("vocab_size", 32000, "The number of pieces.", lower_bound=4, **into)
-    flags.DEFINE_enum("model_type", "unigram", ["unigram", "bpe", "char", "word"], "", **into)
-    flags.DEFINE_integer("max_examples", 1_000_000, "The sample's size.", lower_bound=1, **into)
-    flags.DEFINE_float("character_coverage", 0.9995, "The share of characters kept.", **into)
-    flags.DEFINE_bool("byte_fallback", False, "Spell other characters in bytes.", **into)
+    flags.DEFINE_string(
+        "output", None, "The model file to write.", required=True, flag_values=values
+    )
+    flags.DEFINE_integer(
+        "vocab_size", 32000, "The number of pieces.", lower_bound=4, flag_values=values
+    )
+    flags.DEFINE_enum(
+        "model_type", "unigram", ["unigram", "bpe", "char", "word"], "", flag_values=values
+    )
+    flags.DEFINE_integer(
+        "max_examples", 1_000_000, "The sample's size.", lower_bound=1, flag_values=values
+    )
+    flags.DEFINE_float(
+        "character_coverage", 0.9995, "The share of characters kept.", flag_values=values
+    )
+    flags.DEFINE_bool(
+        "byte_fallback", False, "Spell other characters in bytes.", flag_values=values
+    )
 
 
 COMMANDS = {

@@ -44,7 +44,7 @@ def run(values: flags.FlagValues) -> None:
     if lengths is None:
         lengths = {k: _DEFAULT_LENGTH for k, f in features.items() if f.rank and not f.aligned_with}
         print(f"Lengths: {lengths}. Set them with --sequence_length.")
-    options = {name: values[name].value for name in ("split", "shuffle", "seed", "use_cached")}
+    options = {name: getattr(values, name) for name in ("split", "shuffle", "seed", "use_cached")}
     examples = get_dataset(provider, sequence_length=lengths, **options).take(values.examples)
     for number, example in enumerate(examples.as_numpy_iterator(), 1):
         print(f"Example {number}")

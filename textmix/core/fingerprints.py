@@ -41,7 +41,7 @@ def _source(code: types.CodeType, filename: str) -> str:
         if code.co_name == "<lambda>":
             lambdas = _lambdas("".join(inspect.findsource(code)[0]))
             points = [(line, column) for line, _, column, end in code.co_positions() if end]
-            node = [
+            node: Any = [
                 node
                 for node in lambdas
                 if node.lineno == code.co_firstlineno

@@ -106,6 +106,7 @@ class Traced:
             for s in specs
         ]
         self.per_example = False
+        self._compute: Callable[[Sequence[pa.Array], int], list[Any]]
         if not self._computed and self.ops <= {"Placeholder", "NoOp"}:
             self._compute = lambda found, size: []
         elif batched:

@@ -107,7 +107,7 @@ class Plan:
       batch_size: Set if every block is a whole number of batches.
       per_example: Whether `start` reads a `tf.data.Dataset`, one example at a time.
       endless: Whether the stream repeats for ever.
-      alike: Says whether every epoch but the first is sure to hold the same examples.
+      alike: Says whether the epochs after the first are small, and hold the same examples.
       facts: Gives each thing that decides the examples, by name, for a saved state.
       sizes: Gives how many examples a pass over each task reads, or None if that is unknown.
     """

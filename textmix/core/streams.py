@@ -58,7 +58,8 @@ class Cursor:
     def __init__(self, opener: Opener, state: State = None):
         self.state: State = state
         self._opener = opener
-        self._before, self._skip = state or (None, 0)
+        self._before: State = state[0] if state else None
+        self._skip: int = state[1] if state else 0
         self._stream: Stream | None = None
         self._held: collections.deque[_Held] = collections.deque()
         self._rows = 0

@@ -262,7 +262,7 @@ class Loader:
         The keys are `step`, `padding` (a share of all positions) and `tasks`. Each task has
         `examples`, `tokens`, `epochs`, `tokens_cut`, `examples_dropped` and `dropped_by_reason`.
         """
-        totals = sum(lane.totals() for lane in self._lanes)
+        totals = np.sum([lane.totals() for lane in self._lanes], axis=0)
         placed, room, rows = (
             totals[:, kind].sum() for kind in (Count.PLACED, Count.ROOM, Count.ROWS)
         )

@@ -105,7 +105,7 @@ def _windows(
                 weights
             )
             span = member.credit if ran_out else spent
-            offsets = 0.5
+            offsets = np.array(0.5)
             if schedule.seed is not None:
                 offsets = seeds.uniform(
                     np.arange(len(weights)), seeds.derive(schedule.seed, number, index)

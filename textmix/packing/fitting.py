@@ -82,7 +82,7 @@ def fit_steps(
 
     def run(block: Block) -> Block:
         sizes = np.stack([columns.lengths(block[key]) for key in leaders])
-        tokens, long = sizes.sum(axis=0), (sizes > room).any(axis=0)
+        tokens, long = sizes.sum(axis=0), np.asarray((sizes > room).any(axis=0))
         if packing.overflow == "error" and long.any():
             feature, example = np.argwhere(sizes > room)[0]
             raise TextmixError(

@@ -79,7 +79,7 @@ def _member_plan(mixture: "Mixture", member: Any, reading: Reading) -> Plan:
         return selected(base.plan_for(member, dataclasses.replace(reading, seed=seed)), keys)
     if not base.is_overridden(mixture, "get_task_dataset"):
         return selected(base.plan_for(member, reading), keys)
-    options = base.arguments(reading) | {"trim_output_features": reading.trims}
+    options: dict[str, Any] = base.arguments(reading) | {"trim_output_features": reading.trims}
     return base.adopted(mixture.get_task_dataset(member, keys, **options), member, reading)
 
 

@@ -73,7 +73,7 @@ def lacks_eos(block: Block, key: str, eos_id: int) -> bool:
     """Returns whether most of a feature's sequences end in another token."""
     lengths = columns.lengths(block[key])
     last = columns.to_numpy(columns.values(block[key]))[np.cumsum(lengths)[lengths > 0] - 1]
-    return 2 * np.count_nonzero(last == eos_id) < len(last)
+    return 2 * int(np.count_nonzero(last == eos_id)) < len(last)
 
 
 def eos_warning(pipeline: Pipeline, features: Features, reading: Reading) -> list[Step]:

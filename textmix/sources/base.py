@@ -89,7 +89,8 @@ class DataSource(abc.ABC):
     def _pass(self, reading: Reading) -> Pass:
         """Returns how the engine reads one epoch."""
         offered = {"sequence_length": reading.sequence_length, "use_cached": False, "num_epochs": 1}
-        options = {k: v for k, v in offered.items() if k in parameters(self.get_dataset)}
+        taken = parameters(self.get_dataset)
+        options: dict[str, Any] = {key: value for key, value in offered.items() if key in taken}
 
         def make(shuffle: bool, seed: int) -> tf.data.Dataset:
             shard = None if reading.shard == WHOLE else reading.shard

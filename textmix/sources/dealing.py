@@ -17,6 +17,7 @@ from textmix.sources.chunks import Listing
 from textmix.sources.passes import Pass, Reading
 
 _COUNTED_BYTES = 64 << 20  # A split up to this size is counted, so that its shards are even.
+_SMALL_BYTES = 4 << 20  # Larger parts are not read to see whether their epochs are tiny.
 _RECORD_BITS = 36  # A place is a chunk's number, then a record's.
 _SKIPS_ALLOWED = 100  # The share of bad records is judged only past this many.
 
@@ -112,6 +113,8 @@ def parts_pass(listing: Listing, parts: list[Part], reading: Reading) -> Pass:
     mixing = reading.shuffle and not reading.in_file_order
     width = max(1, reading.pool_bytes >> 20) if mixing else 1
 
+    small = sum(listing.chunks[part.chunk].size for part in parts) <= _SMALL_BYTES
+
     def locate(task: int, place: int) -> str:
         chunk, record = divmod(int(place), 1 << _RECORD_BITS)
         return listing.chunks[chunk].locate(record)
@@ -148,7 +151,7 @@ def parts_pass(listing: Listing, parts: list[Part], reading: Reading) -> Pass:
                 raise TextmixError(reading.label + describe(error)) from error
 
         hazards = tuple(f"{reading.label}the source {reason}" for reason in listing.hazards)
-        known = {"locate": locate, "hazards": hazards, "alike": lambda: not hazards}
+        known = {"locate": locate, "hazards": hazards, "alike": lambda: small and not hazards}
         return reading.plan(stream, Schema(listing.spec), **known)
 
     return epoch_plan

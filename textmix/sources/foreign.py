@@ -36,7 +36,8 @@ def contents(dataset: tf.data.Dataset) -> tuple[list[files.File], str]:
         ).numpy()
     )
     inner = [node for function in graph.library.function for node in function.node_def]
-    paths, held = set(), []
+    paths: set[str] = set()
+    held = []
     for node in (node for node in (*graph.node, *inner) if node.op == "Const"):
         tensor = node.attr["value"].tensor
         texts = [os.fsdecode(text) for text in tensor.string_val[:1]]
