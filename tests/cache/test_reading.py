@@ -108,6 +108,21 @@ def test_a_file_that_a_users_function_reads_is_watched_too(tmp_path, cache):
         get_dataset(task, use_cached=True)
 
 
+def test_an_attribute_that_a_subclass_uses_before_the_cache_is_watched(tmp_path, cache):
+    class Repeating(textmix.Task):
+        def preprocess_precache(self, dataset, seed=None):
+            return dataset.repeat(self.times)
+
+    plain = range_task("t", 2, 1)
+    task = Repeating("t", plain.source, plain.output_features, MARK)
+    task.times = 2
+    cache_task(task, cache)
+    assert firsts(get_dataset(task, use_cached=True)) == [2, 2]
+    task.times = 3
+    with pytest.raises(TextmixError, match="'preprocess_precache' changed"):
+        get_dataset(task, use_cached=True)
+
+
 def test_copied_or_unreachable_data_is_not_stale(tmp_path, cache):
     cache_task(text_task("t", tmp_path / "a.txt", ["ab"]), tmp_path / "first")
     shutil.copytree(tmp_path / "first", cache)

@@ -163,3 +163,35 @@ def test_another_process_gives_the_same_batches_and_exits_cleanly(mixture, tmp_p
     done = python("-c", textwrap.dedent(script))
     assert done.stdout.strip() == str(wanted)
     assert "Traceback" not in done.stderr
+
+
+def python_source(pick):
+    def dataset_fn(split, shuffle_files, seed=None):
+        numbers = pick(np.arange(2, 42, dtype=np.int32), shuffle_files, seed)
+        return tf.data.Dataset.from_tensor_slices({"targets": numbers[:, None]})
+
+    return range_task("t", 2, 1).replace(source=textmix.FunctionDataSource(dataset_fn, ["train"]))
+
+
+def test_a_shuffle_in_python_makes_no_shards_overlap_and_no_loader():
+    task = python_source(lambda rows, shuffle, _: np.random.permutation(rows) if shuffle else rows)
+    hosts = [firsts(task.get_dataset(shard_info=ShardInfo(index, 2))) for index in range(2)]
+    assert sorted(hosts[0] + hosts[1]) == list(range(2, 42))
+    with pytest.raises(textmix.TextmixError, match="could not resume"):
+        textmix.Loader(task, sequence_length={"targets": 4}, batch_size=1)
+
+
+def test_a_small_source_that_samples_with_its_seed_does_so_in_each_epoch():
+    task = python_source(lambda rows, _, seed: np.random.default_rng(seed).choice(rows, 2))
+    assert len(set(firsts(task.get_dataset(seed=0, num_epochs=5)))) > 4
+
+
+@pytest.mark.parametrize("first", [lambda dataset: dataset, twice])
+def test_a_steps_own_seed_holds_for_any_run_and_still_varies_by_epoch(first):
+    draw = textmix.map_over_dataset(
+        lambda _, seed: {"targets": tf.cast(seed, tf.int32)}, num_seeds=1
+    )
+    step = textmix.set_preprocessor_seed(lambda dataset: draw(first(dataset)), 5)
+    task = range_task("t", 2, 3, preprocessors=[step])
+    one, two = (firsts(textmix.get_dataset(task, seed=seed, num_epochs=3)) for seed in (1, 2))
+    assert one == two and len(set(one)) == len(one)

@@ -12,7 +12,7 @@ import tensorflow as tf
 import textmix
 from tests.core.test_engine import function_source, twice
 from tests.fixtures import formats
-from tests.helpers import plain, range_task, text_task, token_task
+from tests.helpers import feature, plain, range_task, text_task, token_task
 from textmix import Loader, Packing, ShardInfo, TextmixError
 from textmix.core import streams
 
@@ -295,3 +295,19 @@ def test_hosts_killed_at_random_and_restarted_on_other_counts_miss_no_batch(mixt
         assert rows == wanted[step][own]
         covered[step, own] = True
     assert covered[: probe.step].all()
+
+
+def test_a_subclasses_own_dataset_still_knows_its_data():
+    class Shifted(textmix.Task):
+        def get_dataset(self, *args, **kwargs):
+            return super().get_dataset(*args, **kwargs).map(lambda x: {"targets": x["targets"] + 1})
+
+    def make(count):
+        source = textmix.InMemoryDataSource({"train": [{"targets": [2]}] * count})
+        return loader(Shifted("t", source, {"targets": feature()}), num_epochs=1)
+
+    next(first := make(50))
+    assert first.stats()["tasks"]["t"]["epochs"] is None
+    make(50).set_state(first.get_state())
+    with pytest.raises(TextmixError, match="data of t changed"):
+        make(70).set_state(first.get_state())

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import textmix
-from tests.helpers import dataset_of, feature, read, rows_of, token_task, unpacked
+from tests.helpers import NUMBERS, dataset_of, feature, read, rows_of, token_task, unpacked
 from textmix import Packing, TextmixError, trim_and_pack_dataset
 
 
@@ -88,12 +88,13 @@ def test_each_overflow_does_what_it_says(caplog):
 
 
 def test_a_task_is_not_trimmed_before_a_packing_that_splits():
-    token_task("t", [[2, 3, 4, 5, 6]])
+    task = token_task("t", [[2, 3, 4, 5, 6]], [textmix.preprocessors.append_eos_after_trim])
+    task = task.replace(output_features={"targets": textmix.Feature(NUMBERS)})
     converter = textmix.LMFeatureConverter(pack=Packing("concat"))
     rows = read(
-        textmix.get_dataset("t", sequence_length={"targets": 4}, feature_converter=converter)
+        textmix.get_dataset(task, sequence_length={"targets": 4}, feature_converter=converter)
     )
-    assert [row["decoder_target_tokens"] for row in rows] == [[2, 3, 4, 5], [6, 0, 0, 0]]
+    assert [row["decoder_target_tokens"] for row in rows] == [[2, 3, 4, 5], [6, 1, 0, 0]]
 
 
 def test_batches_are_static_and_the_last_is_filled_with_padding():

@@ -87,14 +87,16 @@ def plan_of(dataset: tf.data.Dataset) -> Plan:
             "textmix's functions cannot take a dataset inside tf.function or a dataset's own map. "
             "Apply them to the finished dataset."
         )
-    pieces, found, seed = Pieces(dataset), hazards.examine(dataset).hazards, seeds.derive()
+    pieces, findings, seed = Pieces(dataset), hazards.examine(dataset), seeds.derive()
+    found = findings.hazards
 
     def stream(state: State) -> Stream:
         for data, after in pieces.read(state, snapshots=not found):
             yield Block.of(data, 0, seed, (after[0] - 1) * PIECE_ROWS), after
 
     reasons = tuple(f"The dataset {reason}" for reason in found)
-    return Plan(resized(stream, 1 / 32), schema_of(dataset), hazards=reasons, per_example=True)
+    start, schema = resized(stream, 1 / 32), schema_of(dataset)
+    return Plan(start, schema, hazards=reasons, per_example=True, facts=findings.facts)
 
 
 def extend(

@@ -1,104 +1,84 @@
 """Digests of code and values that are the same in any process and on any machine."""
 
-import ast
+import argparse
 import contextlib
 import dataclasses
+import datetime
 import enum
 import functools
 import hashlib
+import importlib
+import importlib.util
 import inspect
+import numbers
 import os
 import re
+import string
 import sys
 import sysconfig
-import textwrap
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from absl import flags
+
+from textmix.core import code
 
 _MAX_DEPTH = 40
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, re.Pattern)
+_PLAIN_TEXT = (
+    os.PathLike,
+    tf.DType,
+    np.dtype,
+    tf.TypeSpec,
+    tf.TensorShape,
+    numbers.Number,
+    datetime.date,
+)
+_RECORDS = (argparse.Namespace, types.SimpleNamespace, string.Template)
 
 
 def digest(value: Any) -> str:
     """Returns a digest of a value, or of a function's code and all that the code refers to.
 
     Comments, docstrings, layout and a function's own name do not count. Users' code is followed
-    through closures, defaults and globals. An installed library counts only with the function
-    that is given itself; what that calls counts by name.
+    through closures, defaults and globals. So is the installed package of a function that is
+    given itself. Other libraries count by name, and variables that the code changes not at all.
     """
     return hashlib.sha256(repr(_Walk().describe(value, True)).encode()).hexdigest()[:32]
-
-
-@functools.lru_cache(maxsize=4096)
-def _source(code: types.CodeType, filename: str) -> str:
-    """Returns a function's normalized source, or its bytecode if the source is unknown."""
-    try:
-        if code.co_name == "<lambda>":
-            lambdas = _lambdas("".join(inspect.findsource(code)[0]))
-            points = [(line, column) for line, _, column, end in code.co_positions() if end]
-            node: Any = [
-                node
-                for node in lambdas
-                if node.lineno == code.co_firstlineno
-                and all(_start(node.body) <= point <= _end(node.body) for point in points)
-            ][-1]
-        else:
-            node = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
-            node.name, node.decorator_list, node.returns = "f", [], None
-            if ast.get_docstring(node) is not None:
-                node.body = node.body[1:] or [ast.Pass()]
-        return ast.unparse(node)
-    except (OSError, SyntaxError, IndexError):
-        constants = [
-            _source(c, filename) if inspect.iscode(c) else sorted(map(repr, c))
-            if isinstance(c, frozenset) else c
-            for c in code.co_consts
-        ]  # fmt: skip
-        return repr((code.co_code, code.co_names, constants))
-
-
-@functools.lru_cache(maxsize=16)
-def _lambdas(text: str) -> list[Any]:
-    return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Lambda)]
-
-
-def _start(node: Any) -> tuple[int, int]:
-    return node.lineno, node.col_offset
-
-
-def _end(node: Any) -> tuple[int, int]:
-    return node.end_lineno, node.end_col_offset
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names(inner)
 
 
 def _is_ours(module: str | None) -> bool:
     return (module or "").partition(".")[0] == "textmix"
 
 
-def _is_library(module: str | None) -> bool:
-    if _is_ours(module) or module in sys.builtin_module_names:
-        return True
-    return (getattr(sys.modules.get(module or ""), "__file__", None) or "").startswith(_INSTALLED)
+@functools.cache
+def _is_installed(package: str) -> bool:
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):  # A script, or a module that was made in memory.
+        return False
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    found = any(place.startswith(_INSTALLED) for place in places if place)
+    return found or package in sys.stdlib_module_names or package == "textmix"
 
 
 class _Walk:
     def __init__(self) -> None:
         self._inside: list[int] = []
         self._done: dict[int, tuple[Any, str]] = {}  # Holds each value, so that ids stay unique.
+        self._followed: set[str] = set()  # The installed packages of the functions given.
+
+    def _is_library(self, module: str | None) -> bool:
+        package = (module or "").partition(".")[0]
+        return package not in self._followed and _is_installed(package)
 
     def describe(self, value: Any, given: bool = False) -> Any:
         if isinstance(value, _PLAIN):
-            return value.pattern if isinstance(value, re.Pattern) else repr(value)
+            return (value.pattern, value.flags) if isinstance(value, re.Pattern) else repr(value)
         if id(value) in self._inside or len(self._inside) > _MAX_DEPTH:
             return "..."
         if id(value) not in self._done:
@@ -108,6 +88,8 @@ class _Walk:
         return self._done[id(value)][1]
 
     def _describe(self, value: Any, given: bool) -> Any:
+        if isinstance(value, flags.FlagValues):  # Its attributes are flags. See `_used`.
+            return "flags"
         if not inspect.isclass(value) and hasattr(type(value), "_fingerprint"):
             return value._fingerprint()
         if isinstance(value, Mapping):
@@ -117,7 +99,7 @@ class _Walk:
             return [self.describe(item, given) for item in value]
         if isinstance(value, set | frozenset):
             return sorted(map(self.describe, value))
-        if isinstance(value, os.PathLike | tf.DType | np.dtype | tf.TypeSpec | tf.TensorShape):
+        if isinstance(value, _PLAIN_TEXT) and not isinstance(value, np.generic):
             return str(value)
         if isinstance(value, np.ndarray | np.generic | tf.Variable) or (
             isinstance(value, tf.Tensor) and hasattr(value, "numpy")
@@ -128,22 +110,32 @@ class _Walk:
         if isinstance(value, tf.lookup.StaticHashTable):
             keys, values = (part.numpy().tolist() for part in value.export())
             return sorted(zip(keys, values, strict=True)), self.describe(value.default_value)
+        if isinstance(value, tf.lookup.StaticVocabularyTable):
+            return self.describe([value._table, value._num_oov_buckets])
+        if isinstance(value, flags.FlagHolder):
+            return self.describe(value._flagvalues[value.name].value)
+        if isinstance(value, _RECORDS):
+            return self.describe(vars(value))
         if isinstance(value, functools.partial):
-            return self.describe(value.func, given), self.describe([value.args, value.keywords])
+            order = _key_orders([*value.args, *dict(sorted(value.keywords.items())).values()])
+            bound = self.describe([value.args, value.keywords, *order])
+            return self.describe(value.func, given), bound
         if inspect.ismethod(value):
             return self.describe([value.__func__, value.__self__], given)
         if hasattr(value, "__wrapped__") and (
-            not inspect.isfunction(value) or _is_library(value.__globals__.get("__name__"))
+            not inspect.isfunction(value) or self._is_library(value.__globals__.get("__name__"))
         ):
             options = getattr(value, "textmix_options", None)
             return self.describe(value.__wrapped__, given), self.describe(options)
         if inspect.isfunction(value):
             return self._function(value, given)
-        if inspect.ismodule(value) or inspect.isbuiltin(value):
+        if inspect.ismodule(value):
             return value.__name__
+        if inspect.isbuiltin(value):
+            return value.__name__, self.describe(value.__self__)
         if inspect.isclass(value):
             return self._class(value)
-        library = _is_library(type(value).__module__)
+        library = self._is_library(type(value).__module__)
         if dataclasses.is_dataclass(value) and library:
             # Leaving out defaults lets a later release add a field.
             named = [(f, getattr(value, f.name)) for f in dataclasses.fields(value)]
@@ -154,7 +146,7 @@ class _Walk:
         return self.describe(type(value)), self.describe(getattr(value, "__dict__", None))
 
     def _class(self, kind: type) -> Any:
-        if _is_library(kind.__module__):
+        if self._is_library(kind.__module__):
             return kind.__name__
         members = {
             name: getattr(member, "fget", getattr(member, "__func__", member))
@@ -163,24 +155,41 @@ class _Walk:
         }
         return self.describe([kind.__bases__, members])
 
+    def _used(self, value: Any, names: set[str], within: tuple[Any, ...] = ()) -> Any:
+        """Returns those members of a user's module, or those flags, that some code names."""
+        if isinstance(value, flags.FlagValues):
+            return {name: value[name].value for name in sorted(names) if name in value}
+        if not inspect.ismodule(value) or value in within:
+            return value
+        if self._is_library(value.__name__) and value is not flags:
+            return value
+        found = sorted(names & vars(value).keys())
+        return {name: self._used(vars(value)[name], names, (*within, value)) for name in found}
+
     def _function(self, function: Any, given: bool) -> Any:
-        code, scope = function.__code__, function.__globals__
-        library = _is_library(scope.get("__name__"))
-        cells = []
-        for cell in function.__closure__ or ():
+        body, scope = function.__code__, function.__globals__
+        package = (scope.get("__name__") or "").partition(".")[0]
+        if given and package not in (*sys.stdlib_module_names, "textmix", "tensorflow"):
+            self._followed.add(package)
+        outer = {}
+        for name, cell in zip(body.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # A variable that has no value yet.
-                cells.append(cell.cell_contents)
-        if library and (not given or _is_ours(scope.get("__name__"))):
-            return function.__name__, self.describe(cells)
-        referred = {}
-        for name in (names := set() if library else set(_names(code))) & scope.keys():
-            referred[name] = found = scope[name]
-            if inspect.ismodule(found) and not _is_library(found.__name__):
-                referred[name] = {key: vars(found)[key] for key in names & vars(found).keys()}
-        held = [
-            cells,
-            function.__defaults__,
-            function.__kwdefaults__,
-            dict(sorted(referred.items())),
-        ]
-        return _source(code, code.co_filename), self.describe(held)
+                outer[name] = cell.cell_contents
+        if self._is_library(package):
+            return function.__name__, self.describe(list(outer.values()))
+        source, names = code.source_of(body, body.co_filename), set(code.names_in(body))
+        outer |= {name: scope[name] for name in sorted(names & scope.keys())}
+        outer = {name: value for name, value in outer.items() if not code.writes(source, name)}
+        for name in code.imports_in(body, scope.get("__package__")):
+            if not self._is_library(name):
+                with contextlib.suppress(ImportError):  # A member that is no module.
+                    outer[f"import {name}"] = importlib.import_module(name)
+        used = {name: self._used(value, names) for name, value in outer.items()}
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        order = _key_orders([*used.values(), *defaults]) if code.loops(body) else []
+        return source, self.describe([used, defaults, order])
+
+
+def _key_orders(values: list[Any]) -> list[list[Any]]:
+    """Returns the order of each dict's keys, for code that may depend on it."""
+    return [list(value) for value in values if isinstance(value, Mapping)]

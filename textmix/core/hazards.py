@@ -45,12 +45,17 @@ class Findings:
       disorder: Why two passes may give other examples or another order, if they may.
       seeds: Those of its shuffles. Each new iterator reshuffles, so it cannot be used again.
       inherited: The hazards of the textmix datasets that it reads.
+      facts: Their facts.
+      callbacks: Whether it calls Python, which may do anything.
     """
 
     generator: bool = False
     disorder: str | None = None
     seeds: list[Any] = dataclasses.field(default_factory=list)
     inherited: list[str] = dataclasses.field(default_factory=list)
+
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+    callbacks: bool = False
 
     @property
     def hazards(self) -> list[str]:
@@ -68,6 +73,7 @@ def examine(dataset: tf.data.Dataset) -> Findings:
         seen.add(id(step))
         if plan := getattr(step, "textmix_plan", None):
             findings.inherited += [f"reads another dataset. {why}" for why in plan.hazards]
+            findings.facts |= plan.facts
             findings.seeds += [None] * plan.per_example  # Its own input may hold a shuffle.
             continue
         waiting += inputs_of(step)
@@ -79,6 +85,7 @@ def examine(dataset: tf.data.Dataset) -> Findings:
                 findings.disorder = UNSEEDED
         for node in (node for fn in step._functions() for node in nodes(fn.function.graph)):
             findings.generator |= node.op == "GeneratorDataset"
+            findings.callbacks |= "PyFunc" in node.op
             if node.op.startswith(_SHUFFLES):
                 findings.seeds.append(None)
             if draws(node.op):

@@ -52,6 +52,7 @@ class _Scope:
 
 
 _SCOPE: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("seed", default=None)
+_EPOCH: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("epoch", default=None)
 
 
 @contextlib.contextmanager
@@ -64,17 +65,27 @@ def map_seed_manager(initial_seed: int | None = None) -> Iterator[None]:
         _SCOPE.reset(token)
 
 
+@contextlib.contextmanager
+def one_epoch(salt: int) -> Iterator[_Scope]:
+    """Sets the steps made for one epoch and shard apart from those of others, under any seed.
+
+    The result's `used` counts the seeds that were taken.
+    """
+    token = _EPOCH.set(epoch := _Scope(salt))
+    try:
+        yield epoch
+    finally:
+        _EPOCH.reset(token)
+
+
 def next_seed() -> int:
     """Returns the seed for a random step that is being made."""
-    if (scope := _SCOPE.get()) is None:
+    scope, epoch = _SCOPE.get(), _EPOCH.get()
+    for each in filter(None, (scope, epoch)):
+        each.used += 1
+    if scope is None:
         return or_random(None)
-    scope.used += 1
-    return derive(scope.seed, scope.used)
-
-
-def seeds_taken() -> int:
-    """Returns how many steps have taken a seed from the innermost `map_seed_manager`."""
-    return scope.used if (scope := _SCOPE.get()) else 0
+    return derive(scope.seed, scope.used, *([epoch.seed] if epoch else []))
 
 
 def stateless_shuffle(value: Any, seed: Any) -> tf.Tensor:

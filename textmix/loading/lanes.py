@@ -116,10 +116,11 @@ def summary(plan: Plan, totals: np.ndarray, lanes: int, of: int) -> dict[str, di
         dropped = {
             k.name.lower(): row[k] for k in (Count.FILTERED, Count.MALFORMED, Count.OVERLONG)
         }
+        epochs = (row[Count.READ] * of / size if size else row[Count.PASSES]) / lanes
         found[task] = {
             "examples": row[Count.EXAMPLES],
             "tokens": row[Count.TOKENS],
-            "epochs": (row[Count.READ] * of / size if size else row[Count.PASSES]) / lanes,
+            "epochs": None if row[Count.EXAMPLES] and not row[Count.READ] else epochs,
             "tokens_cut": row[Count.TOKENS_CUT],
             "examples_dropped": sum(dropped.values()),
             "dropped_by_reason": dropped,

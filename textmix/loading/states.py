@@ -60,7 +60,7 @@ def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, 
     found = {}
     for key in {**own, **saved}:
         if saved.get(key) != own.get(key):
-            digested = key.startswith(("data of", "preprocessors of", "features of"))
+            digested = key.startswith(("data", "preprocessors", "features"))
             values = f"was {saved.get(key)!r} and is now {own.get(key)!r}"
             both = key in saved and key in own
             found[key] = f"the {key} changed" if digested and both else f"{key} {values}"

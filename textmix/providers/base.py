@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,10 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from textmix.core import columns, extending, seeds
+from textmix.core import code, columns, extending, fingerprints, seeds
 from textmix.core.blocks import TASK, Block, Count
 from textmix.core.errors import TextmixError, check_positive, choices
-from textmix.core.functions import parameters
 from textmix.core.plans import Plan, Step
 from textmix.core.shards import WHOLE, ShardInfo
 from textmix.preprocessors import roles
@@ -122,6 +122,23 @@ def is_overridden(provider: object, method: str) -> bool:
     return not getattr(provider, method).__module__.startswith("textmix.providers")
 
 
+def method_digest(provider: object, name: str) -> str:
+    """Returns a digest of a subclass's method, and of the members of the instance that it names."""
+    method, found = getattr(type(provider), name), {}
+    waiting = [method]
+    while waiting:
+        for key in code.names_in(inspect.unwrap(waiting.pop()).__code__):
+            member = inspect.getattr_static(provider, key, None)
+            member = getattr(member, "fget", member)
+            if key in found or (
+                inspect.isfunction(member) and member.__module__.startswith("textmix.")
+            ):
+                continue
+            found[key] = member
+            waiting += [member] if inspect.isfunction(member) else []
+    return fingerprints.digest([method, {k: v for k, v in found.items() if v is not None}])
+
+
 def arguments(reading: Reading) -> dict[str, Any]:
     """Returns a reading as the arguments of `get_dataset`."""
     return {
@@ -181,6 +198,8 @@ def plan_for(provider: Any, reading: Reading) -> Plan:
     if not is_overridden(provider, "get_dataset"):
         return provider._plan(reading)
     options = arguments(reading)
-    if "trim_output_features" in parameters(provider.get_dataset):
-        options["trim_output_features"] = reading.trims
-    return adopted(provider.get_dataset(**options), provider, reading)
+    if not reading.trims:
+        options["trim_output_features"] = False
+    plan = adopted(provider.get_dataset(**options), provider, reading)
+    own = {f"preprocessors in {provider.name}": lambda: method_digest(provider, "get_dataset")[:16]}
+    return dataclasses.replace(plan, facts={**plan.facts, **own})

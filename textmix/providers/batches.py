@@ -46,8 +46,11 @@ def rows_plan(provider: Any, reading: Reading, converter: FeatureConverter | Non
     elif converter and isinstance(provider, Mixture):
         keep = list(getattr(converter, "_passthrough_features", ()))
     packing = getattr(converter, "_packing", None)
-    trims = reading.trims and (packing is None or truncates(packing))
-    plan = base.plan_for(provider, dataclasses.replace(reading, keep=keep, trims=trims))
+    whole = packing is not None and not truncates(packing)
+    trims = reading.trims and not whole
+    plan = base.plan_for(
+        provider, dataclasses.replace(reading, keep=keep, trims=trims, whole=whole)
+    )
     lengths = reading.sequence_length
     try:
         if converter is None:

@@ -77,7 +77,7 @@ def of_steps(task: "Task") -> dict[str, Any]:
     steps = task.preprocessors[: task._cache_index]
     found = [[function_name(step), fingerprints.digest(step)] for step in steps]
     if base.is_overridden(task, "preprocess_precache"):
-        found.append(["preprocess_precache", fingerprints.digest(type(task).preprocess_precache)])
+        found.append(["preprocess_precache", base.method_digest(task, "preprocess_precache")])
     features = task.output_features
     return {
         "steps": found,

@@ -9,9 +9,9 @@ from textmix.core.errors import Barren, TextmixError
 from textmix.core.plans import Plan, describe, select
 from textmix.core.shards import WHOLE
 from textmix.core.streams import State, Stream
-from textmix.preprocessors import roles
+from textmix.preprocessors import eos, roles
 from textmix.providers import base, cached, checks, identity, service, statistics
-from textmix.providers.pipeline import Pipeline
+from textmix.providers.pipeline import Pipeline, Preprocessor, unwrapped
 from textmix.sources.passes import Reading
 
 if TYPE_CHECKING:
@@ -63,6 +63,12 @@ def _never_empty(plan: Plan, task: "Task", reading: Reading) -> Plan:
     return dataclasses.replace(plan, start=stream, steps=())
 
 
+def _untrimmed(step: Preprocessor) -> Preprocessor:
+    if unwrapped(step.function) is not eos.append_eos_after_trim:
+        return step
+    return Preprocessor(step.index, functools.partial(step.function, sequence_length=None))
+
+
 def _build(task: "Task", reading: Reading) -> Plan:
     features, lengths = task.output_features, reading.sequence_length
     checks.check_lengths(features, lengths)
@@ -70,6 +76,7 @@ def _build(task: "Task", reading: Reading) -> Plan:
         raise TextmixError("it has shuffle_buffer_size=None, which forbids shuffle=True.")
     steps = [] if reading.use_cached else task._steps(True, None)
     steps += task._steps(False, lengths)
+    steps = list(map(_untrimmed, steps)) if reading.whole else steps
     if reading.service:
         return _finished(service.pipeline(task, steps, reading), task, reading).plan(reading)
     pipeline, data, size = _origin(task, reading)

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,25 +29,31 @@ def pieces(dataset: tf.data.Dataset) -> Iterator[pa.Array]:
     return (column for column, _ in Pieces(dataset, share=0.0).read())
 
 
+def _constants(dataset: tf.data.Dataset) -> list[Any]:
+    """Returns the tensors in a dataset's graph that hold text or data. Scalars may be seeds."""
+    policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    try:
+        serialized = dataset._as_serialized_graph(external_state_policy=policy).numpy()
+    except tf.errors.OpError:  # It is over 2 GB, or holds a resource.
+        return []
+    graph = tf.compat.v1.GraphDef.FromString(serialized)
+    inner = [node for function in graph.library.function for node in function.node_def]
+    tensors = [node.attr["value"].tensor for node in (*graph.node, *inner) if node.op == "Const"]
+    return [tensor for tensor in tensors if tensor.tensor_content or tensor.string_val]
+
+
 def contents(dataset: tf.data.Dataset) -> tuple[list[files.File], str]:
     """Returns the local files that a dataset names, and a digest of the data that it holds."""
-    graph = tf.compat.v1.GraphDef.FromString(
-        dataset._as_serialized_graph(
-            external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
-        ).numpy()
-    )
-    inner = [node for function in graph.library.function for node in function.node_def]
     paths: set[str] = set()
-    held = []
-    for node in (node for node in (*graph.node, *inner) if node.op == "Const"):
-        tensor = node.attr["value"].tensor
-        texts = [os.fsdecode(text) for text in tensor.string_val[:1]]
-        if texts and not files.is_remote(texts[0]) and os.path.isfile(texts[0]):
-            paths.update(map(os.fsdecode, tensor.string_val))
-        elif tensor.tensor_content or len(tensor.string_val) > 1:  # Scalars may be seeds.
+    held: list[Any] = []
+    for tensor in _constants(dataset):
+        if tensor.string_val and os.path.isfile(tensor.string_val[0]):
+            paths.update(names := list(map(os.fsdecode, tensor.string_val)))
+            held.append(np.argsort(names).tolist())  # Their order counts, and their folder not.
+        elif tensor.tensor_content or len(tensor.string_val) > 1:
             held.append(hashlib.sha256(tensor.SerializeToString()).hexdigest())
     found = [file for path in sorted(paths) if os.path.isfile(path) for file in files.match(path)]
-    return found, fingerprints.digest(sorted(held))
+    return found, fingerprints.digest(sorted(held, key=str))
 
 
 class _Pipeline:
@@ -62,21 +69,28 @@ class _Pipeline:
 
 
 def _pass(
-    build: Callable[[_Pipeline], tf.data.Dataset], reading: Reading, what: str, stage: int
+    build: Callable[[_Pipeline], tf.data.Dataset],
+    reading: Reading,
+    what: str,
+    stage: int,
+    must_repeat: bool = False,
 ) -> tuple[Pass, hazards.Findings]:
     label = f"{reading.label}{what}: "
 
     def make(epoch: int) -> tuple[_Pipeline, Pieces, bool]:
-        with seeds.map_seed_manager(reading.order_seed("stage", stage, epoch)):
+        seed, salt = seeds.derive(reading.seed, stage), reading.own_key_seed(epoch)
+        with seeds.map_seed_manager(seed), seeds.one_epoch(salt) as drawn:
             pipeline = _Pipeline(build, epoch, label)
-            reusable = not pipeline.findings.seeds and not seeds.seeds_taken()
+        reusable = not pipeline.findings.seeds and not drawn.used
         return pipeline, Pieces(pipeline.dataset, reading.load, label), reusable
 
     spare = [make(0)]
     findings, schema = spare[0][0].findings, Schema(spare[0][1].spec)
-    # After tf.random.set_seed, a shuffle with no seed gets one, but another each time.
-    if any(findings.seeds) and findings.seeds != make(0)[0].findings.seeds:
-        findings.disorder = hazards.UNSEEDED
+    # Building it again shows a shuffle done in Python, and one that tf.random.set_seed seeded.
+    if any(findings.seeds) or (must_repeat and not findings.disorder):
+        builds = spare[0][0], make(0)[0]
+        old, new = ([b.findings.seeds, must_repeat and contents(b.dataset)[1]] for b in builds)
+        findings.disorder = findings.disorder if old == new else hazards.UNSEEDED
     reasons = tuple(f"{reading.label}{what} {reason}" for reason in findings.hazards)
 
     def stream(epoch: int, state: State) -> Stream:
@@ -86,7 +100,7 @@ def _pass(
             pipeline, source, reusable = make(epoch)
         if pipeline.epoch != epoch and not reusable:
             pipeline, source, reusable = make(epoch)
-        pipeline.epoch, seed = epoch, reading.order_seed("keys", stage, epoch)
+        pipeline.epoch, seed = epoch, reading.own_key_seed("keys", stage, epoch)
         for data, after in source.read(state, snapshots=not reasons):
             yield Block.of(data, reading.index, seed, (after[0] - 1) * PIECE_ROWS), after
         if reusable:
@@ -111,7 +125,8 @@ def source_pass(
     """Reads `make(shuffle, seed)`. Unless it shards itself, a shard keeps every n-th example."""
     sharded = reading.shard != WHOLE
     # All shards must see one order, even if each host has a seed of its own.
-    common = dataclasses.replace(reading, seed=0, shard=WHOLE) if sharded else reading
+    agreed = reading.seed if reading.counting else 0
+    common = dataclasses.replace(reading, seed=agreed, shard=WHOLE) if sharded else reading
 
     def source(shuffle: bool) -> tuple[Pass, hazards.Findings]:
         def build(pipeline: _Pipeline) -> tf.data.Dataset:
@@ -119,10 +134,10 @@ def source_pass(
                 seeds.next_seed()  # The function may use its seed in Python, unseen.
             return make(shuffle, common.order_seed("source", pipeline.epoch) % 2**31)
 
-        return _pass(build, common, "the source", -1)
+        return _pass(build, common, "the source", -1, sharded or reading.counting)
 
     whole, findings = source(reading.shuffle)
-    if findings.disorder and sharded and not shards_itself:
+    if (findings.disorder or findings.generator) and sharded and not shards_itself:
         whole, findings = source(False)
         if findings.disorder:
             raise TextmixError(
@@ -132,21 +147,25 @@ def source_pass(
     @functools.cache
     def tiny() -> list[tuple[Block, State]] | None:
         """Starting a dataset takes milliseconds, which would stall epochs of a few examples."""
-        if findings.generator or (sharded and shards_itself):
+        if findings.generator or findings.callbacks or (sharded and shards_itself):
             return None
         plain, found = source(False)
         if found.hazards or found.seeds:
             return None
-        held = list(itertools.islice(plain(0).open(), _TINY_PIECES + 1))
-        small = sum(block.data.nbytes for block, _ in held) < 1 << 20
-        return held if small and len(held) <= _TINY_PIECES else None
+        bags = []
+        for each in (whole(0), whole(1), plain(0)) if reading.shuffle else [plain(0)]:
+            held = list(itertools.islice(each.open(), _TINY_PIECES + 1))
+            if len(held) > _TINY_PIECES or sum(block.data.nbytes for block, _ in held) > 1 << 20:
+                return None
+            bags.append(sorted(repr(row) for block, _ in held for row in block.data.to_pylist()))
+        return held if bags.count(bags[0]) == len(bags) else None  # Else the seed picks examples.
 
     def epoch_plan(epoch: int) -> Plan:
         plan = whole(epoch)
 
         def stream(state: State) -> Stream:
             held = tiny() if epoch else None
-            seed = reading.order_seed("keys", epoch)
+            seed = reading.own_key_seed("keys", epoch)
             for block, after in (
                 plan.open(state) if held is None else held[state[0] if state else 0 :]
             ):

@@ -31,6 +31,7 @@ class Reading:
       split, shuffle, seed, shard, sequence_length, use_cached: As the user gave them.
       epochs: How many passes to make. None is endless.
       trims: Whether the task trims its output features to `sequence_length`.
+      whole: Whether the packer deals with long examples, so that no EOS step may trim them.
       keep: The features that are wanted beside the output features. None wants all.
       task: The task's name, and `index` its number in the blocks.
       share: The task's part of the pipeline's work.
@@ -38,7 +39,7 @@ class Reading:
       part: Tells apart the jobs that cache one split, so that their draws differ.
       buffer: How many examples of a `tf.data.Dataset` a shuffle mixes, at least.
       in_file_order: Whether a later step may depend on the order within a file.
-      counting: Whether to tally each example, for a loader's statistics.
+      counting: Whether a loader reads, with one seed on all hosts, and tallies each example.
       blank: Whether only lengths matter, so that a cache's tokens need not be read.
       service: The address of the tf.data service whose workers read and preprocess, if any.
       memo: Work that the lanes of one loader share.
@@ -52,6 +53,7 @@ class Reading:
     use_cached: bool = False
     epochs: int | None = 1
     trims: bool = True
+    whole: bool = False
     keep: Collection[str] | None = None
     task: str = ""
     index: int = 0
@@ -95,6 +97,10 @@ class Reading:
 
     def key_seed(self, *purpose: int | str) -> int:
         return seeds.derive(self.task, *purpose)
+
+    def own_key_seed(self, *purpose: int | str) -> int:
+        """For examples with no fixed place in the source. The run's seed enters with each step."""
+        return self.key_seed(self.shard.index, self.shard.num_shards, self.part, *purpose)
 
     def plan(self, start: streams.Opener, schema: Any, **fields: Any) -> Plan:
         tasks = (self.task,) if self.task else ()
@@ -147,11 +153,13 @@ def _if_tiny(plan: Plan) -> Block | None:
 def _tiny_epochs(epoch: Block, numbers: range, reading: Reading) -> Block:
     """Returns many epochs at once, each in its own order and with its own keys."""
     size, count = len(epoch), len(numbers)
-    epoch_seeds = seeds.scramble(np.array(numbers), reading.order_seed("tiny"))
+    epoch_seeds = seeds.scramble(np.array(numbers), reading.own_key_seed("tiny"))
     keys = seeds.scramble(epoch.meta[None, :, PLACE], epoch_seeds[:, None])
-    order = np.argsort(keys, axis=1) if reading.shuffle else np.tile(np.arange(size), (count, 1))
+    order = np.tile(np.arange(size), (count, 1))
+    if reading.shuffle:
+        order = np.argsort(seeds.scramble(keys, reading.order_seed("tiny")), axis=1)
     meta = epoch.meta[order.ravel()]
-    meta[:, KEY] = seeds.scramble(np.take_along_axis(keys, order, 1), 0).view(np.int64).ravel()
+    meta[:, KEY] = np.take_along_axis(keys, order, 1).view(np.int64).ravel()
     each = epoch.noting(reading.index, Count.PASSES, 1, owner=size).tally
     tally = np.tile(each, (count, 1))
     tally[:, 0] += np.repeat(np.arange(count) * size, len(each))
