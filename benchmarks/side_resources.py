@@ -88,13 +88,15 @@ def soak(work: Path, minutes: str = "20") -> list[list[float]]:
     return [[round(timing.consume(batches, float(minutes) * 6), 1), *_usage()] for _ in range(10)]
 
 
-def churn(work: Path, count: str = "1000") -> list[list[float]]:
-    """Returns the same after each tenth of many datasets and iterators, made and dropped."""
+def churn(work: Path) -> list[list[float]]:
+    """Returns the same while 1,000 iterators of 100 datasets are made, read once and dropped."""
     name, found = definitions.wide(textmix, work, 2), []
-    for _ in range(10):
-        for _ in range(int(count) // 10):
-            next(side_textmix.batches(name, data.PAIR_LENGTHS))
-        found.append(_usage())
+    for number in range(1, 101):
+        dataset = textmix.get_dataset(name, **side_textmix.options(data.PAIR_LENGTHS))
+        for _ in range(10):
+            next(iter(dataset))
+        if number % 10 == 0:
+            found.append(_usage())
     return found
 
 

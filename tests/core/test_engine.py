@@ -1,9 +1,11 @@
 """Promises of the whole engine: results that depend on no setting, and clean processes."""
 
 import gc
+import itertools
 import textwrap
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
@@ -12,7 +14,9 @@ from hypothesis import strategies as st
 import textmix
 from tests.helpers import BYTES, firsts, range_task, read, text_task
 from textmix import ShardInfo
-from textmix.core import streams
+from textmix.core import bridge, streams
+from textmix.core.blocks import Block
+from textmix.core.plans import Plan, Schema
 
 
 @textmix.map_over_dataset(num_seeds=1)
@@ -195,3 +199,27 @@ def test_a_steps_own_seed_holds_for_any_run_and_still_varies_by_epoch(first):
     task = range_task("t", 2, 3, preprocessors=[step])
     one, two = (firsts(textmix.get_dataset(task, seed=seed, num_epochs=3)) for seed in (1, 2))
     assert one == two and len(set(one)) == len(one)
+
+
+def test_a_stream_stays_open_as_long_as_its_iterator_and_no_longer():
+    opened, closed = [], []
+
+    def stream(state):
+        opened.append(state)
+        try:
+            for number in itertools.count(state or 0):
+                yield Block.of(pa.array([number])), number + 1
+        finally:
+            closed.append(state)
+
+    dataset = bridge.as_dataset(Plan(stream, Schema(tf.TensorSpec([], tf.int64))))
+    iterators = [iter(dataset) for _ in range(10)]
+    for step in range(3):
+        assert [next(each).numpy() for each in iterators] == [step] * 10
+    assert (len(opened), len(closed)) == (10, 0)
+    del iterators[1:]
+    assert [next(iterators[0]).numpy() for _ in range(200)] == list(range(3, 203))
+    assert (len(opened), len(closed)) == (10, 9)
+    del iterators, dataset
+    gc.collect()
+    assert len(closed) == 10

@@ -4,10 +4,10 @@ The stream's state is the state of a `scan`, and the callback is a pure function
 `tf.train.Checkpoint` saves and restores an iterator like any other.
 """
 
-import collections
 import json
 import threading
 import uuid
+import weakref
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,18 @@ from textmix.core.plans import Plan
 from textmix.core.reports import Reporter
 from textmix.core.streams import STATE_VERSION, Stream
 
-# TensorFlow does not say when an iterator is dropped, so each dataset keeps only its latest
-# streams open. An iterator whose stream was closed opens it again from its state.
-_OPEN_STREAMS = 8
+_ALIGNMENT = 64
+
+
+def _lease() -> np.ndarray:
+    """Returns an array that TensorFlow borrows without a copy, as it is aligned.
+
+    TensorFlow does not say when an iterator is dropped. But the iterator's state holds this
+    array, so a weak reference to it tells.
+    """
+    room = np.zeros(2 * _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + 1]
 
 
 class _Server:
@@ -31,7 +40,7 @@ class _Server:
     def __init__(self, plan: Plan):
         self._plan = plan
         self._leaves = wire.leaves(plan.schema.spec)
-        self._open: dict[str, tuple[Stream, Reporter]] = collections.OrderedDict()
+        self._open: dict[str, tuple[Stream, Reporter, weakref.ref]] = {}
         self._lock = threading.Lock()
         self._nothing = self._send(wire.empty(plan.schema.spec))
 
@@ -46,8 +55,13 @@ class _Server:
 
     def _resume(self, position: bytes) -> tuple[Stream, Reporter]:
         with self._lock:
-            if found := self._open.pop(position[:32].decode(), None):
-                return found
+            found = self._open.pop(position[:32].decode(), None)
+            dropped = [
+                self._open.pop(key) for key, (*_, held) in [*self._open.items()] if held() is None
+            ]
+        del dropped  # Closing a stream may wait for its threads, so the lock is released first.
+        if found:
+            return found[:2]
         version, state = json.loads(position[32:]) if position else (STATE_VERSION, None)
         if version > STATE_VERSION:
             raise TextmixError("This iterator was saved by a newer textmix. Upgrade textmix.")
@@ -56,21 +70,19 @@ class _Server:
         return self._plan.open(state), Reporter(self._plan.tasks)
 
     def __call__(self, position: bytes) -> list[Any]:
-        """Returns the next position, the block's size, and its wires."""
+        """Returns the next position, its lease, the block's size, and its wires."""
         try:
             stream, reporter = self._resume(position)
             for block, state in stream:
                 reporter.add(block)
                 if len(block):
-                    ticket = uuid.uuid4().hex
+                    ticket, lease = uuid.uuid4().hex, _lease()
                     with self._lock:
-                        self._open[ticket] = stream, reporter
-                        if len(self._open) > _OPEN_STREAMS:
-                            del self._open[next(iter(self._open))]
+                        self._open[ticket] = stream, reporter, weakref.ref(lease)
                     after = (ticket + json.dumps([STATE_VERSION, state])).encode()
-                    return [after, np.int64(len(block)), *self._send(block.data)]
+                    return [after, lease, np.int64(len(block)), *self._send(block.data)]
             reporter.finish()
-            return [position, np.int64(0), *self._nothing]
+            return [position, _lease(), np.int64(0), *self._nothing]
         except TextmixError as error:
             message = str(error).encode(errors="replace").decode()
         raise TextmixError(message)  # TensorFlow appends the traceback, so it is kept short.
@@ -80,17 +92,18 @@ def as_dataset(plan: Plan) -> tf.data.Dataset:
     """Returns the plan's examples, or its batches. The plan is the attribute `textmix_plan`."""
     spec, server = plan.schema.spec, _Server(plan)
     leaves = wire.leaves(spec)
-    dtypes = [tf.string, tf.int64, *(d for leaf in leaves for d in wire.dtypes(leaf))]
+    dtypes = [tf.string, tf.uint8, tf.int64, *(d for leaf in leaves for d in wire.dtypes(leaf))]
     leading = [None, plan.batch_size] if plan.batch_size else [None]
 
-    def advance(position: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        after, size, *parts = call_python(server, [position], dtypes)
+    def advance(state: tuple[tf.Tensor, tf.Tensor], _: tf.Tensor) -> tuple[Any, Any]:
+        after, lease, size, *parts = call_python(server, [state[0]], dtypes)
+        lease.set_shape([1])
         for scalar in (after, size):
             scalar.set_shape([])
         for leaf, leaf_wire in zip(leaves, wire.grouped(leaves, parts), strict=True):
             for part in leaf_wire:
                 part.set_shape([*leading, *leaf.shape] if wire.is_fixed(leaf) else [None])
-        return after, (size, *parts)
+        return (after, lease), (size, *parts)
 
     def examples(size: tf.Tensor, *parts: tf.Tensor) -> tf.data.Dataset:
         if leaves and all(map(wire.is_fixed, tf.nest.flatten(spec))):
@@ -103,12 +116,14 @@ def as_dataset(plan: Plan) -> tf.data.Dataset:
 
         return tf.data.Dataset.range(size).map(plain(example))
 
-    dataset = (
-        tf.data.Dataset.from_tensors(0)
-        .repeat()
-        .scan(tf.constant(""), plain(advance))
-        .take_while(plain(lambda size, *_: size > 0))
-    )
+    def blocks(_: tf.Tensor) -> tf.data.Dataset:
+        start = (tf.constant(""), tf.zeros([1], tf.uint8))
+        return tf.data.Dataset.from_tensors(0).repeat().scan(start, plain(advance))
+
+    # A scan that is made outside a function stays in the default graph for ever, and so would
+    # the server with its buffers.
+    dataset = tf.data.Dataset.from_tensors(0).flat_map(plain(blocks))
+    dataset = dataset.take_while(plain(lambda size, *_: size > 0))
     if plan.batch_size:  # The next block is then made while this one's batches are read.
         dataset = dataset.prefetch(1)
     dataset = dataset.flat_map(plain(examples))

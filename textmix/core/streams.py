@@ -161,7 +161,7 @@ def resized(opener: Opener, share: float, max_rows: int = 1 << 30) -> Opener:
         size = min(most, _FIRST_ROWS)
         while count := cursor.fitting(size, max(1, int(BLOCK_BYTES * _scale(share))), _JOINED):
             yield cursor.take(count), cursor.state
-            size = min(most, 2 * size)
+            size = min(most, size + size // 2 + 1)
         yield from cursor.ending()
 
     return stream

@@ -59,9 +59,10 @@ def in_parallel(jobs: Iterable[tuple[Callable[[], T], Any]], depth: int) -> Iter
     delivered = 0
     try:
         while True:
-            # Starting with one job brings the first result soonest.
+            # Starting with one job brings the first result soonest, and wastes least if the
+            # reader stops.
             deadline = time.monotonic() + _PATIENCE
-            while failure is None and len(flying) <= min(depth, 2 * delivered):
+            while failure is None and len(flying) <= min(depth, delivered // 2):
                 if flying and flying[0][0].done() and time.monotonic() > deadline:
                     break
                 try:

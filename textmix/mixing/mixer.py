@@ -86,7 +86,8 @@ def _windows(
     members = [_Member(Cursor(o, s[0]), *s[1:]) for o, s in zip(openers, saved, strict=True)]
     starts = [*(start / shard.num_shards for start in schedule.starts), np.inf]
     while any(member.live for member in members) and position < np.inf:
-        window = min(max(64 * len(members), 1024 << min(number, 4)), 65536)  # Small ones come soon.
+        growing = 1024 << min(number // 4, 4)  # Small windows come soon.
+        window = min(max(64 * len(members), growing), 65536)
         window *= 64 if schedule.weigh else 1
         stage = bisect.bisect_right(starts, position) - 1
         shares = schedule.shares[stage] * [member.live for member in members]
