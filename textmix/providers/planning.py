@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from textmix.core import fingerprints, seeds, trimming
@@ -66,7 +67,8 @@ def _never_empty(plan: Plan, task: "Task", reading: Reading) -> Plan:
 def _untrimmed(step: Preprocessor) -> Preprocessor:
     if unwrapped(step.function) is not eos.append_eos_after_trim:
         return step
-    return Preprocessor(step.index, functools.partial(step.function, sequence_length=None))
+    function: Callable[..., Any] = step.function
+    return Preprocessor(step.index, functools.partial(function, sequence_length=None))
 
 
 def _build(task: "Task", reading: Reading) -> Plan:
