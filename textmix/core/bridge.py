@@ -88,6 +88,16 @@ class _Server:
         raise TextmixError(message)  # TensorFlow appends the traceback, so it is kept short.
 
 
+def untuned() -> tf.data.Options:
+    """Returns options that start no tuning thread.
+
+    That thread can miss its signal to stop. Dropping the iterator then waits for up to a minute.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return options
+
+
 def as_dataset(plan: Plan) -> tf.data.Dataset:
     """Returns the plan's examples, or its batches. The plan is the attribute `textmix_plan`."""
     spec, server = plan.schema.spec, _Server(plan)
@@ -126,7 +136,7 @@ def as_dataset(plan: Plan) -> tf.data.Dataset:
     dataset = dataset.take_while(plain(lambda size, *_: size > 0))
     if plan.batch_size:  # The next block is then made while this one's batches are read.
         dataset = dataset.prefetch(1)
-    dataset = dataset.flat_map(plain(examples))
+    dataset = dataset.flat_map(plain(examples)).with_options(untuned())
     dataset.textmix_plan = plan
     return dataset
 

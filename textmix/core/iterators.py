@@ -9,7 +9,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from textmix.core import threads, wire
-from textmix.core.bridge import plain
+from textmix.core.bridge import plain, untuned
 from textmix.core.errors import TextmixError
 from textmix.core.plans import describe
 from textmix.core.streams import State
@@ -37,7 +37,7 @@ class Pieces:
         def flat(*parts: Any) -> tuple[tf.Tensor, ...]:
             return tuple(getattr(part, "flat_values", part) for part in parts)
 
-        options = tf.data.Options()
+        options = untuned()
         options.deterministic = True
         options.experimental_optimization.inject_prefetch = False  # No pass may start early.
         # Callbacks that wait for this iterator may hold all the threads of the shared pool.
