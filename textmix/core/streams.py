@@ -49,7 +49,8 @@ def _close_streams() -> None:
 class _Held:
     block: Block  # What is left of a block.
     before: State  # The state from which the stream gives that block.
-    taken: int = 0
+    after: State
+    taken: int
 
 
 class Cursor:
@@ -69,7 +70,7 @@ class Cursor:
             self._stream = self._opener(self._before)
         if (item := next(self._stream, None)) is None:
             return False
-        held = _Held(item[0], self._before, min(self._skip, len(item[0])))
+        held = _Held(item[0], self._before, item[1], min(self._skip, len(item[0])))
         if self._skip:
             spent = self._skip > len(held.block)
             self._skip -= held.taken
@@ -127,7 +128,8 @@ class Cursor:
             else:  # The rest stays, even if empty: its tally belongs to the next example.
                 part, held.block = held.block.split(count)
                 held.taken += count
-                self.state = [held.before, held.taken]
+                spent = not len(held.block) and not len(held.block.tally)
+                self.state = [held.after, 0] if spent else [held.before, held.taken]
             parts.append(part)
             count -= len(part)
         return parts
