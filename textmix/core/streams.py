@@ -156,14 +156,18 @@ def block_rows(share: float, row_bytes: float = 1.0) -> int:
 
 
 def resized(opener: Opener, share: float, max_rows: int = 1 << 30) -> Opener:
-    """Cuts and joins blocks to the size that suits a stream with this share of the work."""
+    """Cuts and joins blocks to the size that suits a stream with this share of the work.
+
+    The state holds the next block's size, so that a resumed stream does not start small again.
+    """
 
     def stream(state: State) -> Stream:
-        cursor, most = Cursor(opener, state), min(block_rows(share), max_rows)
-        size = min(most, _FIRST_ROWS)
+        within, size = state or (None, _FIRST_ROWS)
+        cursor, most = Cursor(opener, within), min(block_rows(share), max_rows)
+        size = min(most, size)
         while count := cursor.fitting(size, max(1, int(BLOCK_BYTES * _scale(share))), _JOINED):
-            yield cursor.take(count), cursor.state
             size = min(most, size + size // 2 + 1)
-        yield from cursor.ending()
+            yield cursor.take(count), [cursor.state, size]
+        yield from ((block, [after, size]) for block, after in cursor.ending())
 
     return stream
