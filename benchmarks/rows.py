@@ -111,6 +111,7 @@ def serial(measure: Measure) -> Iterator[Row]:
     yield Row(
         "pairs, CPU time outside the pool", "%", 100 * found["outside"], target=10, at_most=True
     )
+    yield Row("pairs, ceiling from the lock", SPEED, found["ceiling"])
 
 
 GROUPS = {

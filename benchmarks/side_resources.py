@@ -49,14 +49,15 @@ def _pool_seconds() -> float:
 def serial_share(work: Path) -> dict[str, float]:
     """Returns the shares of `pairs`' CPU time that hold the lock, and that are outside the pool.
 
-    The pool has one thread, so that a holder of the lock seldom waits for a core.
+    The pool has one thread, so that a holder of the lock seldom waits for a core. The ceiling is
+    the speed at which the lock would always be held.
     """
     os.environ["TEXTMIX_THREADS"] = "1"
     batches = side_textmix.batches(definitions.pairs(textmix, work), data.PAIR_LENGTHS)
     next(batches)
     timing.consume(batches, timing.WARM_UP_SECONDS)
     cpu, pool, start = time.process_time(), _pool_seconds(), time.perf_counter()
-    timing.consume(batches, 5)
+    speed = timing.consume(batches, 5)
     cpu, pool, wall = time.process_time() - cpu, _pool_seconds() - pool, time.perf_counter() - start
     out, seconds = work / "lock.txt", 8
     flags = f"--gil --nonblocking -f raw -r {_SAMPLES_A_SECOND} -d {seconds} -p {os.getpid()}"
@@ -73,7 +74,7 @@ def serial_share(work: Path) -> dict[str, float]:
         report = re.search(r"Errors: (\d+)", spy.communicate()[0])
     samples = sum(int(line.rpartition(" ")[2]) for line in out.read_text().splitlines())
     held = (samples + int(report[1] if report else 0)) / _SAMPLES_A_SECOND / seconds
-    return {"lock": held * wall / cpu, "outside": 1 - pool / cpu}
+    return {"lock": held * wall / cpu, "outside": 1 - pool / cpu, "ceiling": speed / held}
 
 
 def _usage() -> list[float]:

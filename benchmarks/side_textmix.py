@@ -15,6 +15,7 @@ import textmix
 from benchmarks import data, definitions, timing
 
 _RAW_TOKENS = 568  # Of one example of span corruption, at 512 / 114.
+_LANES_WARM_UP_SECONDS = 15  # Each lane fills buffers of its own, and then works in bursts.
 
 
 def options(lengths: dict[str, int], **more: Any) -> dict[str, Any]:
@@ -121,8 +122,8 @@ def lanes(work: Path) -> dict[str, float]:
         for count in (1, 8):
             more = {"lanes": count, "use_cached": kind == "cached"}
             with textmix.Loader(name, **options(data.PAIR_LENGTHS, **more)) as loader:
-                timing.consume(loader, timing.WARM_UP_SECONDS)
-                found[f"{kind} {count}"] = timing.speed(loader)
+                timing.consume(loader, _LANES_WARM_UP_SECONDS)
+                found[f"{kind} {count}"] = timing.speed(loader, seconds=3 * timing.SECONDS)
     return found
 
 

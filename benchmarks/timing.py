@@ -28,11 +28,13 @@ def consume(
     return tokens / elapsed / 1e6
 
 
-def speed(batches: Iterator[Any], count: Callable[[Any], int] = real_tokens) -> float:
+def speed(
+    batches: Iterator[Any], count: Callable[[Any], int] = real_tokens, seconds: float = SECONDS
+) -> float:
     """Returns the median speed of several runs, after a warm-up that drains any buffers."""
     next(batches)
     consume(batches, WARM_UP_SECONDS, count)
-    return statistics.median(consume(batches, SECONDS, count) for _ in range(RUNS))
+    return statistics.median(consume(batches, seconds, count) for _ in range(RUNS))
 
 
 def seconds(action: Callable[[], Any]) -> float:
