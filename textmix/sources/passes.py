@@ -79,7 +79,7 @@ class Reading:
     @property
     def block_share(self) -> float:
         """The share that sizes its blocks. Small blocks are slow, so a few lanes keep theirs."""
-        return self.share * min(1, 8 / self.lanes)
+        return self.share * min(1, 4 / self.lanes)
 
     @property
     def pool_bytes(self) -> int:
