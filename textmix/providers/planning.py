@@ -10,7 +10,7 @@ from textmix.core.errors import Barren, TextmixError
 from textmix.core.plans import Plan, describe, select
 from textmix.core.shards import WHOLE
 from textmix.core.streams import State, Stream
-from textmix.preprocessors import eos, roles
+from textmix.preprocessors import eos, fields, roles
 from textmix.providers import base, cached, checks, identity, service, statistics
 from textmix.providers.pipeline import Pipeline, Preprocessor, unwrapped
 from textmix.sources.passes import Reading
@@ -73,7 +73,8 @@ def _untrimmed(step: Preprocessor) -> Preprocessor:
 
 def _build(task: "Task", reading: Reading) -> Plan:
     features, lengths = task.output_features, reading.sequence_length
-    checks.check_lengths(features, lengths)
+    if fields.apply_feature_converter not in map(unwrapped, task.preprocessors):
+        checks.check_lengths(features, lengths)  # A converter checks the names that it reads.
     if reading.shuffle and not reading.buffer:
         raise TextmixError("it has shuffle_buffer_size=None, which forbids shuffle=True.")
     steps = [] if reading.use_cached else task._steps(True, None)
