@@ -162,3 +162,9 @@ def test_many_windows_lose_no_token(strategy):
     rows = rows_of(read(textmix.get_dataset("t", feature_converter=converter, **options)))
     counts = np.bincount(np.ravel([row["decoder_target_tokens"] for row in rows]))
     np.testing.assert_array_equal(counts[2:], lengths)
+
+
+def test_use_custom_ops_changes_nothing():
+    dataset = tf.data.Dataset.from_tensor_slices({"targets": [[7, 1], [8, 1]]})
+    (row,) = textmix.trim_and_pack_dataset(dataset, {"targets": 5}, use_custom_ops=True)
+    assert row["targets"].numpy().tolist() == [7, 1, 8, 1, 0]

@@ -21,6 +21,12 @@ def abc():
     return [range_task(name, 1000 * (index + 1), 100) for index, name in enumerate("abc")]
 
 
+def test_get_subtasks_gives_each_nested_task_once(abc):
+    inner = textmix.Mixture("inner", abc[:2], 1)
+    assert textmix.get_subtasks(textmix.Mixture("outer", [inner, *abc[1:]], 1)) == abc
+    assert textmix.get_subtasks(abc[0]) == abc[:1]
+
+
 @pytest.mark.parametrize("unit", ["examples", "tokens"])
 @pytest.mark.parametrize("epochs", [1, 3])
 def test_a_finite_mixture_gives_every_example_that_many_times(unit, epochs):
