@@ -3,6 +3,7 @@ from . import metrics as metrics
 from . import preprocessors as preprocessors
 from . import testing as testing
 from . import utils as utils
+from .cache.build import cache_task as cache_task
 from .cache.directories import add_global_cache_dirs as add_global_cache_dirs
 from .cache.directories import get_global_cache_dirs as get_global_cache_dirs
 from .cache.directories import set_global_cache_dirs as set_global_cache_dirs
@@ -20,9 +21,9 @@ from .converters.prepacked import (
     PrePackedPrefixLMFeatureConverter as PrePackedPrefixLMFeatureConverter,
 )
 from .converters.shifting import make_autoregressive_inputs as make_autoregressive_inputs
-from .core.errors import TextmixError as TextmixError
-from .core.seeds import map_seed_manager as map_seed_manager
-from .core.shards import ShardInfo as ShardInfo
+from .engine.errors import TextmixError as TextmixError
+from .engine.seeds import map_seed_manager as map_seed_manager
+from .engine.shards import ShardInfo as ShardInfo
 from .evaluation.evaluator import Evaluator as Evaluator
 from .evaluation.loggers import JSONLogger as JSONLogger
 from .evaluation.loggers import Logger as Logger
@@ -41,7 +42,6 @@ from .preprocessors.mapping import map_over_dataset as map_over_dataset
 from .preprocessors.mapping import set_preprocessor_seed as set_preprocessor_seed
 from .preprocessors.placeholder import CacheDatasetPlaceholder as CacheDatasetPlaceholder
 from .providers.batches import get_dataset as get_dataset
-from .providers.caching import cache_task as cache_task
 from .providers.fewshot import FewshotDataSource as FewshotDataSource
 from .providers.fewshot import fewshot_preprocessor as fewshot_preprocessor
 from .providers.helpers import TruncatedDatasetProvider as TruncatedDatasetProvider
@@ -73,10 +73,10 @@ from .sources.records import ProtoDataSource as ProtoDataSource
 from .sources.records import TFExampleDataSource as TFExampleDataSource
 from .sources.text import TextLineDataSource as TextLineDataSource
 from .sources.tfds import TfdsDataSource as TfdsDataSource
-from .sources.tfds_loader import LazyTfdsLoader as LazyTfdsLoader
-from .sources.tfds_loader import TfdsSplit as TfdsSplit
-from .sources.tfds_loader import set_tfds_data_dir_override as set_tfds_data_dir_override
-from .sources.tfds_loader import set_tfds_read_config_override as set_tfds_read_config_override
+from .tfdata.tfds_loader import LazyTfdsLoader as LazyTfdsLoader
+from .tfdata.tfds_loader import TfdsSplit as TfdsSplit
+from .tfdata.tfds_loader import set_tfds_data_dir_override as set_tfds_data_dir_override
+from .tfdata.tfds_loader import set_tfds_read_config_override as set_tfds_read_config_override
 from .vocabularies.base import Vocabulary as Vocabulary
 from .vocabularies.byte import ByteVocabulary as ByteVocabulary
 from .vocabularies.feature import ContinuousFeature as ContinuousFeature

@@ -8,13 +8,13 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
+from tests.core.test_engine import function_source, twice
 
 import textmix
-from tests.core.test_engine import function_source, twice
 from tests.fixtures import formats
 from tests.helpers import feature, plain, range_task, text_task, token_task
 from textmix import Loader, Packing, ShardInfo, TextmixError
-from textmix.core import streams
+from textmix.engine import streams
 
 LINES = [f"line {number} of text" for number in range(60)]
 not_short = functools.partial(textmix.preprocessors.filter_by_length, min_length={"targets": 4})

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 import textmix
 from tests.helpers import BYTES, plain, read
 from textmix import TextmixError, map_over_dataset, map_seed_manager, preprocessors
-from textmix.core import mapping
+from textmix.engine import specs
+from textmix.tfdata import mapping
 
 LABELS = ["no", "yes", "maybe"]
 LIFTED = [
@@ -51,7 +52,7 @@ def test_a_map_on_blocks_equals_the_function_on_each_example(fn, examples):
 
 
 def test_only_element_wise_functions_are_lifted():
-    spec = {"text": tf.TensorSpec([], tf.string), "number": tf.TensorSpec([], tf.int32)}
+    spec = {"text": specs.TEXT, "number": specs.dense([], "int32")}
     found = [mapping.Traced(fn, spec).per_example for fn in LIFTED + NOT_LIFTED]
     assert found == [False] * len(LIFTED) + [True] * len(NOT_LIFTED)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import textmix
 from textmix import preprocessors
-from textmix.core import streams
+from textmix.engine import streams
 
 VOCABULARY = textmix.PassThroughVocabulary(100_000, eos_id=1)
 TOP = VOCABULARY.vocab_size - 1

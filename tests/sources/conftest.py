@@ -7,11 +7,12 @@ import pkgutil
 import pytest
 import tensorflow as tf
 
-from textmix import sources
-from textmix.core import wire
-from textmix.core.blocks import Count, totals
-from textmix.core.shards import WHOLE
-from textmix.sources import passes
+from textmix import files, formats, reading, sources
+from textmix.engine import specs
+from textmix.engine.blocks import Count, totals
+from textmix.engine.requests import ReadRequest
+from textmix.engine.shards import WHOLE
+from textmix.reading import epochs
 
 
 def _texts(value):
@@ -23,10 +24,10 @@ def _texts(value):
 
 
 def _blocks(source, split="train", shard=WHOLE, shuffle=False, seed=0):
-    reading = passes.Reading(split, shuffle, seed, shard)
-    plan = passes.shuffled(source._pass(reading), reading)(0)
+    request = ReadRequest(split, shuffle, seed, shard)
+    plan = epochs.shuffled(source._epochs(request), request)(0)
     for block, _ in plan.open():
-        assert block.data.type == wire.empty(plan.schema.spec).type
+        assert block.data.type == specs.empty(plan.schema.spec).type
         yield block
 
 
@@ -77,9 +78,10 @@ def write(tmp_path):
 @pytest.fixture
 def tiny_pieces(monkeypatch):
     """Shrinks the pieces, so that a small file has their edges in every kind of place."""
-    for module in pkgutil.iter_modules(sources.__path__, "textmix.sources."):
+    packages = [files, formats, reading, sources]
+    for module in (m for p in packages for m in pkgutil.iter_modules(p.__path__, f"{p.__name__}.")):
         found = importlib.import_module(module.name)
         if hasattr(found, "PIECE_BYTES"):
             monkeypatch.setattr(found, "PIECE_BYTES", 64)
-    monkeypatch.setattr(sources.lines, "_SLACK", 8)
-    monkeypatch.setattr(sources.spooling, "_LARGE_PART", 200)
+    monkeypatch.setattr(formats.lines, "_SLACK", 8)
+    monkeypatch.setattr(reading.spooling, "_LARGE_PART", 200)

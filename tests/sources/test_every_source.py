@@ -14,7 +14,8 @@ from array_record.python.array_record_module import ArrayRecordWriter
 
 import textmix
 from textmix import ShardInfo
-from textmix.sources import passes
+from textmix.engine.requests import ReadRequest
+from textmix.reading import epochs
 
 TEXT = {"text": tf.io.FixedLenFeature([], tf.string)}
 
@@ -111,17 +112,17 @@ def test_one_file_of_many_chunks_is_sharded_evenly(numbered, read):
 
 def test_a_sorted_file_is_mixed_from_the_first_example_on(numbered):
     """The pool holds a tenth of the file, so only reading its chunks out of order can pass."""
-    reading = passes.Reading("train", shuffle=True, seed=1, share=1 / 32)
-    plan = passes.shuffled(numbered(5000, width=4000)._pass(reading), reading)(0)
+    request = ReadRequest("train", shuffle=True, seed=1, share=1 / 32)
+    plan = epochs.shuffled(numbered(5000, width=4000)._epochs(request), request)(0)
     block, _ = next(plan.open())
     first = numbers(block.data.to_pylist()[:200])
     assert max(first) - min(first) > 2500
 
 
 def test_reading_resumes_after_any_block(numbered):
-    reading = passes.Reading("train", shuffle=True, seed=1, share=1 / 256)
+    request = ReadRequest("train", shuffle=True, seed=1, share=1 / 256)
     source = numbered(2000, 1000, width=400)
-    plan = passes.shuffled(source._pass(reading), reading)(0)
+    plan = epochs.shuffled(source._epochs(request), request)(0)
     whole = [(numbers(block.data.to_pylist()), state) for block, state in plan.open()]
     assert len(whole) > 2
     for index, (_, state) in enumerate(whole):

@@ -7,7 +7,7 @@ import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from textmix.core.errors import TextmixError
+from textmix.engine.errors import TextmixError
 from textmix.vocabularies.huggingface import HuggingFaceVocabulary
 
 GPT2, BERT, XLMR = (

@@ -12,7 +12,7 @@ from textmix.batching.records import TfRecordsProcessor
 from textmix.batching.synthetic import generate_input_fn
 from textmix.batching.transform import transform_dataset
 from textmix.batching.wrapper import DataSpecs, TensorflowDataset
-from textmix.core.batch_detection import batch_size_of, is_batched
+from textmix.tfdata.batch_detection import batch_size_of, is_batched
 
 __all__ = [
     "DataSpecs",

@@ -5,8 +5,8 @@ import numbers
 import numpy as np
 import tensorflow as tf
 
-from textmix.core.batch_detection import is_batched
-from textmix.core.errors import TextmixError
+from textmix.engine.errors import TextmixError
+from textmix.tfdata.batch_detection import is_batched
 
 
 def check_unbatched(dataset: tf.data.Dataset, tool: str) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from textmix.core.errors import TextmixError
-from textmix.core.tfexample import as_array, as_feature
+from textmix.engine.errors import TextmixError
+from textmix.tfdata.tfexample import as_array, as_feature
 
 
 def create_bytes_feature(value: Any) -> tf.train.Feature:

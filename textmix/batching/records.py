@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from textmix import files
 from textmix.batching.transform import transform_dataset
-from textmix.core import files
-from textmix.core.errors import TextmixError, check_positive
+from textmix.engine.errors import TextmixError, check_positive
 
 _NAMES = ("*.tfrecord", "*.tfrecord-*-of-*")
 

@@ -13,8 +13,8 @@ from textmix.batching.checks import check_finite, seed_sequence
 from textmix.batching.poisson import draw_poisson
 from textmix.batching.store import SampleStore, memory_limit
 from textmix.batching.transform import SHUFFLE_BUFFER_BATCHES
-from textmix.core.batch_detection import is_batched
-from textmix.core.errors import TextmixError, check_positive, choices
+from textmix.engine.errors import TextmixError, check_positive, choices
+from textmix.tfdata.batch_detection import is_batched
 
 _PARTS = ("inputs", "labels", "weights")
 _SHAPE_ERRORS = ("Cannot batch tensors with different shapes", "Cannot add tensor to the batch")

@@ -1,1 +1,1 @@
-"""The offline cache: its format, writer and reader."""
+"""The offline cache: its format, and how it is built and read."""

@@ -1,6 +1,6 @@
 """Where caches are looked for."""
 
-from textmix.core import files
+from textmix import files
 
 _DIRECTORIES: dict[str, bool] = {}  # Each with whether a stale cache in it may be read.
 

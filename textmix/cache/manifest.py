@@ -2,16 +2,14 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
 from typing import Any
 
-import tensorflow as tf
-
-from textmix.core import files, wire
-from textmix.core.errors import TextmixError
+from textmix import files
+from textmix.engine.errors import TextmixError
 
 FORMAT_VERSION = 1
 NAME = "manifest.json"
+SEQIO_MARK = "COMPLETED"  # The file that says so of a cache that SeqIO wrote.
 
 
 class Damaged(TextmixError):
@@ -31,7 +29,7 @@ class Split:
     """A cached split.
 
     Attributes:
-      spec: The element spec, from `spec_to_json`.
+      spec: The element spec, from `specs.to_json`.
       shards: The files, in the order of the examples.
       stats: What `Task.get_cached_stats` gives.
       id_ranges: The lowest and highest token of each output feature that has any.
@@ -80,34 +78,3 @@ def _split(found: dict[str, Any]) -> Split:
     if sum(shard.rows for shard in shards) != found["stats"]["examples"]:
         raise ValueError("the shards do not add up to the number of examples")
     return Split(found["spec"], shards, found["stats"], found["id_ranges"], found["source"])
-
-
-def spec_to_json(spec: wire.Spec) -> Any:
-    if isinstance(spec, Mapping):
-        return {"kind": "dict", "parts": {key: spec_to_json(part) for key, part in spec.items()}}
-    if isinstance(spec, tuple):
-        return {"kind": "tuple", "parts": list(map(spec_to_json, spec))}
-    if not hasattr(spec, "dtype"):
-        return {"kind": "none"}
-    shape = None if spec.shape.rank is None else spec.shape.as_list()
-    found = {"kind": "dense", "dtype": spec.dtype.name, "shape": shape}
-    if isinstance(spec, tf.RaggedTensorSpec):
-        splits = spec.row_splits_dtype.name
-        return found | {"kind": "ragged", "ragged_rank": spec.ragged_rank, "splits_dtype": splits}
-    return found | {"kind": "sparse"} if isinstance(spec, tf.SparseTensorSpec) else found
-
-
-def spec_from_json(found: Any) -> wire.Spec:
-    match found["kind"]:
-        case "dict":
-            return {key: spec_from_json(part) for key, part in found["parts"].items()}
-        case "tuple":
-            return tuple(map(spec_from_json, found["parts"]))
-        case "none":
-            return None
-        case "ragged":
-            extra = found["ragged_rank"], found["splits_dtype"]
-            return tf.RaggedTensorSpec(found["shape"], found["dtype"], *extra)
-        case "sparse":
-            return tf.SparseTensorSpec(found["shape"], found["dtype"])
-    return tf.TensorSpec(found["shape"], found["dtype"])

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from textmix.cache.manifest import Shard
-from textmix.core import columns, seeds, shards
-from textmix.core.compiled import compiled
-from textmix.core.shards import ShardInfo
+from textmix.engine import columns, seeds, shards
+from textmix.engine.compiled import compiled
+from textmix.engine.shards import ShardInfo
 
 # These decide the order, so a change to them needs a new version of the loader's state.
 GROUP_BYTES = 4 << 30  # A larger cache is shuffled in groups of ranges, for local reads.

@@ -6,18 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from textmix.core import files, mapping
-from textmix.core.errors import TextmixError
-from textmix.core.plans import Schema, Step
-from textmix.core.tfexample import tfexample_ragged_length_key
+from textmix import files
+from textmix.definitions import identity
+from textmix.definitions.pipeline import Pipeline
+from textmix.definitions.protocols import TaskDefinition
+from textmix.engine.errors import TextmixError
+from textmix.engine.plans import Schema, Step
+from textmix.engine.requests import ReadRequest
 from textmix.sources.records import ProtoDataSource, TFExampleDataSource
-
-MARK = "COMPLETED"
-
-
-def splits(folder: str) -> list[str]:
-    found = files.list_files(files.join(glob.escape(folder), "info.*.json"))
-    return [path.rpartition("/")[2][len("info.") : -len(".json")] for path in found]
+from textmix.tfdata import mapping
+from textmix.tfdata.tfexample import tfexample_ragged_length_key
 
 
 def _json(folder: str, name: str) -> Any:
@@ -32,7 +30,7 @@ def _stored(dtype: tf.DType) -> tf.DType:
 
 
 class SeqioSplit:
-    """A split of such a cache: a source of its records, and the step that restores them."""
+    """A split of such a cache: it has no fingerprint, so it is never judged stale."""
 
     def __init__(self, folder: str, split: str):
         info = _json(folder, f"info.{split}.json")
@@ -94,3 +92,10 @@ class SeqioSplit:
             }
 
         return mapping.map_step(restore, schema, batched=flat)
+
+    def identity(self) -> str:
+        return identity.sampled_digest(self.source, self.source.splits[0])
+
+    def pipeline(self, task: TaskDefinition, request: ReadRequest) -> Pipeline:
+        records = Pipeline.of(self.source._epochs, request)
+        return records.then(self.restore_step(records.schema))

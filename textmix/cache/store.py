@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from textmix import files
 from textmix.cache.manifest import Shard
-from textmix.core import columns, files
-from textmix.core.errors import TextmixError
+from textmix.engine import columns
+from textmix.engine.errors import TextmixError
 
 _READ_BYTES = 32 << 20
 _LOCAL_BYTES = 32 << 30

@@ -11,8 +11,9 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from textmix import files
 from textmix.cache.manifest import Shard
-from textmix.core import columns, files
+from textmix.engine import columns
 
 _BATCH_BYTES = 8 << 20
 SHARD_BYTES = 256 << 20

@@ -2,10 +2,10 @@
 
 from absl import flags
 
-from textmix.cache import directories, manifest
+from textmix.cache import build, directories, manifest
 from textmix.cli import choosing
-from textmix.core.errors import TextmixError
-from textmix.providers import base, caching
+from textmix.definitions import base
+from textmix.engine.errors import TextmixError
 from textmix.providers.task import Task
 
 
@@ -13,7 +13,7 @@ def _cached_in(task: Task, values: flags.FlagValues) -> str | None:
     """Returns a folder whose cache makes a build needless."""
     others = [] if values.ignore_other_caches else directories.get_global_cache_dirs()
     for root in [] if values.overwrite else [values.output_cache_dir, *others]:
-        if caching.is_done(
+        if build.is_done(
             task, folder := directories.task_folder(root, task.name), values.base_seed
         ):
             return folder
@@ -34,7 +34,7 @@ def run(values: flags.FlagValues) -> None:
         elif folder := _cached_in(task, values):
             print(f"{task.name}: already cached in {folder}")
         else:
-            folder = caching.cache_task(
+            folder = build.cache_task(
                 task,
                 values.output_cache_dir,
                 overwrite=values.overwrite,

@@ -6,8 +6,8 @@ from typing import Any
 
 from absl import flags
 
-from textmix.core.errors import TextmixError, choices
-from textmix.providers import base
+from textmix.definitions import base
+from textmix.engine.errors import TextmixError, choices
 
 
 def provider(values: flags.FlagValues) -> Any:

@@ -11,7 +11,7 @@ from absl import flags, logging
 
 from textmix.cli.show import print_row
 from textmix.converters.encoder import EncDecFeatureConverter
-from textmix.providers import base
+from textmix.definitions import base
 from textmix.providers.batches import get_dataset
 
 _SECONDS = 2

@@ -11,15 +11,15 @@ import tensorflow as tf
 import tqdm
 from absl import flags
 
-from textmix.cache.manifest import spec_to_json
+from textmix import files
 from textmix.cli import choosing
 from textmix.converters.naming import converter_named, parse_lengths
-from textmix.core import files
-from textmix.core.errors import TextmixError
-from textmix.core.reports import Reporter
-from textmix.core.tfexample import dict_to_tfexample
-from textmix.loading.lanes import arrays_of
-from textmix.providers import base, batches
+from textmix.engine import specs
+from textmix.engine.errors import TextmixError
+from textmix.engine.reports import Reporter
+from textmix.engine.requests import read_request
+from textmix.providers import batches
+from textmix.tfdata.tfexample import dict_to_tfexample
 
 
 def run(values: flags.FlagValues) -> None:
@@ -31,8 +31,8 @@ def run(values: flags.FlagValues) -> None:
     if old := files.list_files(files.join(glob.escape(folder), "*.tfrecord*")):
         raise TextmixError(f"{old[0]} exists, and readers would mix it in. Use an empty folder.")
     options = {"shuffle": values.shuffle, "use_cached": values.use_cached}
-    reading = base.request(values.split, lengths, values.seed, None, values.num_epochs, **options)
-    plan = batches.rows_plan(provider, reading, converter_named(values.feature_converter, lengths))
+    request = read_request(values.split, lengths, values.seed, None, values.num_epochs, **options)
+    plan = batches.rows_plan(provider, request, converter_named(values.feature_converter, lengths))
     names = [f"{split}-{index:05d}-of-{count:05d}.tfrecord" for index in range(count)]
     keys, reporter, rows = sorted(plan.schema.spec), Reporter(plan.tasks), 0
     beside = None if files.is_remote(folder) else Path(files.locate(folder)[1])
@@ -43,7 +43,7 @@ def run(values: flags.FlagValues) -> None:
             writers = [stack.enter_context(tf.io.TFRecordWriter(f"{scratch}/{n}")) for n in names]
             for block, _ in plan.open():
                 reporter.add(block)
-                for row in zip(*arrays_of(plan, block), strict=True):
+                for row in zip(*specs.to_arrays(plan.schema.spec, block.data), strict=True):
                     example = dict_to_tfexample(dict(zip(keys, row, strict=True)))
                     writers[rows % count].write(example.SerializeToString())
                     rows += 1
@@ -52,7 +52,7 @@ def run(values: flags.FlagValues) -> None:
         system, inner = files.locate(folder)
         for name in names:
             (system.mv if beside else system.put_file)(f"{scratch}/{name}", files.join(inner, name))
-    features = spec_to_json(plan.schema.spec)["parts"]
+    features = specs.to_json(plan.schema.spec)["parts"]
     description = {"rows": rows, "files": names, "features": features}
     files.write(files.join(folder, "export.json"), json.dumps(description, indent=1).encode())
     print(f"Wrote {rows:,} rows to {count} files in {folder}. export.json lists their features.")

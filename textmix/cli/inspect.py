@@ -6,9 +6,9 @@ import sys
 
 from absl import flags
 
+from textmix import files
 from textmix.cli import choosing
 from textmix.converters.naming import parse_lengths
-from textmix.core import files
 from textmix.inspection import page, report, tables
 
 _OPTIONS = (

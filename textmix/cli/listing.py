@@ -2,8 +2,8 @@
 
 from absl import flags
 
-from textmix.core.functions import function_name
-from textmix.providers import base
+from textmix.definitions import base
+from textmix.engine.functions import function_name
 
 
 def run(values: flags.FlagValues) -> None:

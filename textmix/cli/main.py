@@ -15,8 +15,8 @@ from absl import flags, logging
 
 import textmix
 from textmix.cli.options import COMMANDS
-from textmix.core.errors import TextmixError, choices
-from textmix.core.modules import import_modules
+from textmix.engine.errors import TextmixError, choices
+from textmix.engine.modules import import_modules
 
 _HELP = {"-h", "--help", "--helpshort", "--helpfull"}
 
@@ -43,8 +43,8 @@ def _silenced() -> Iterator[None]:
 
 def _load(module: str) -> ModuleType:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Should a task need TensorFlow, it takes no GPU.
     with _silenced():
-        importlib.import_module("tensorflow").config.set_visible_devices([], "GPU")
         loaded = importlib.import_module(f"textmix.cli.{module}")
     logging.use_absl_handler()
     logging.get_absl_handler().setFormatter(Formatter("%(message)s"))
@@ -76,7 +76,7 @@ def _message(error: Exception) -> str:
     """Describes an error in a line or two, with the place in the user's code if it is there."""
     if isinstance(error, flags.Error):
         return str(error)
-    describe = importlib.import_module("textmix.core.plans").describe
+    describe = importlib.import_module("textmix.engine.plans").describe
     ours = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(ours)]

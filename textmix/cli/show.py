@@ -1,6 +1,7 @@
 """`textmix show`."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,13 @@ from absl import flags
 
 from textmix.cli import choosing
 from textmix.converters.naming import parse_lengths
+from textmix.engine import specs
+from textmix.engine.plans import Plan
+from textmix.engine.requests import read_request
 from textmix.inspection.text import decoded, printable
+from textmix.planning import provider_plan
 from textmix.preprocessors.roles import Features
-from textmix.providers.batches import get_dataset
+from textmix.providers.batches import rows_plan
 
 _DEFAULT_LENGTH = 128
 
@@ -25,6 +30,14 @@ def print_row(row: Mapping[str, np.ndarray], features: Features) -> None:
         print(f"  segment {segment}")
         for key in keys:
             print(f"    {key}: {printable(decoded(row[key][ids[key] == segment], features[key]))}")
+
+
+def _examples(plan: Plan) -> Iterator[dict[str, Any]]:
+    """Yields a plan's examples, with each dense sequence as an array."""
+    dense = {key for key, spec in plan.schema.spec.items() if specs.is_dense(spec) and spec.rank}
+    for block, _ in plan.open():
+        for example in block.data:
+            yield {k: np.array(v) if k in dense else v for k, v in example.as_py().items()}
 
 
 def _print_example(example: Mapping[str, Any], features: Features) -> None:
@@ -44,14 +57,14 @@ def run(values: flags.FlagValues) -> None:
     if lengths is None:
         lengths = {k: _DEFAULT_LENGTH for k, f in features.items() if f.rank and not f.aligned_with}
         print(f"Lengths: {lengths}. Set them with --sequence_length.")
-    options = {name: getattr(values, name) for name in ("split", "shuffle", "seed", "use_cached")}
-    examples = get_dataset(provider, sequence_length=lengths, **options).take(values.examples)
-    for number, example in enumerate(examples.as_numpy_iterator(), 1):
+    options = {"shuffle": values.shuffle, "use_cached": values.use_cached}
+    request = read_request(values.split, lengths, values.seed, None, 1, **options)
+    examples = _examples(provider_plan.plan_for(provider, request))
+    for number, example in enumerate(itertools.islice(examples, values.examples), 1):
         print(f"Example {number}")
         _print_example(example, features)
     if all(feature.rank for feature in features.values()):
-        batches = get_dataset(provider, sequence_length=lengths, batch_size=1, **options)
-        if (batch := next(batches.as_numpy_iterator(), None)) is None:
+        if (row := next(_examples(rows_plan(provider, request, None)), None)) is None:
             print(f"{provider.name} has no examples in the split {values.split!r}.")
         else:
-            print_row({key: rows[0] for key, rows in batch.items()}, features)
+            print_row(row, features)

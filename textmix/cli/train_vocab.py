@@ -7,28 +7,30 @@ import pyarrow as pa
 from absl import flags
 
 from textmix.cli import choosing
-from textmix.core import columns
-from textmix.core.errors import TextmixError
-from textmix.providers import base, statistics
-from textmix.providers.pipeline import Pipeline, unwrapped
-from textmix.sources.passes import Reading
+from textmix.definitions import base, characters
+from textmix.definitions.pipeline import Pipeline
+from textmix.engine import columns
+from textmix.engine.errors import TextmixError
+from textmix.engine.functions import unwrapped
+from textmix.engine.requests import ReadRequest
+from textmix.planning import statistics
 from textmix.vocabularies.training import train_sentencepiece
 
 
 def _texts(task: Any, count: int, values: flags.FlagValues) -> Iterator[bytes]:
     """Yields the text of a random sample, from before the first step that needs a vocabulary."""
-    reading, features = (
-        Reading(values.split, True, values.seed, task=task.name),
+    request, features = (
+        ReadRequest(values.split, True, values.seed, task=task.name),
         task.output_features,
     )
-    pipeline = Pipeline.of(task.source._pass, reading)
+    pipeline = Pipeline.of(task.source._epochs, request)
     for step in [*task._steps(True, None), *task._steps(False, None)]:
         if unwrapped(step.function) in statistics.TOKENIZERS:
             break
-        pipeline = pipeline.apply(step, reading)
-    if not (keys := [key for key in statistics.texts(pipeline.schema) if key in features]):
-        raise TextmixError(f"{reading.label}none of {list(features)} is text before tokenize.")
-    for block, _ in pipeline.plan(reading).open():
+        pipeline = pipeline.apply(step, request)
+    if not (keys := [key for key in characters.texts(pipeline.schema) if key in features]):
+        raise TextmixError(f"{request.label}none of {list(features)} is text before tokenize.")
+    for block, _ in pipeline.plan(request).open():
         for key in keys:
             column = block[key].slice(0, count)
             while pa.types.is_large_list(column.type):

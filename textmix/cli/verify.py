@@ -6,10 +6,11 @@ import glob
 
 from absl import flags
 
+from textmix import files
 from textmix.cache import manifest, store
 from textmix.cli import choosing
-from textmix.core import files, threads
-from textmix.core.errors import TextmixError
+from textmix.engine import threads
+from textmix.engine.errors import TextmixError
 
 
 def _fault(folder: str, shard: manifest.Shard) -> str | None:

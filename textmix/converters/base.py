@@ -1,20 +1,25 @@
 """The base class of feature converters, which turn a task's features into a model's."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from textmix.converters.shifting import check_bos
-from textmix.core import columns, extending, trimming
-from textmix.core.blocks import Block
-from textmix.core.errors import TextmixError, choices
-from textmix.core.plans import Schema, Step, Transform
+from textmix.engine import columns
+from textmix.engine.blocks import Block
+from textmix.engine.dtypes import DTypeField, dtype_of
+from textmix.engine.errors import TextmixError, choices
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Schema, Step, Transform
+from textmix.engine.recorder import gives_steps
 from textmix.packing.datasets import trim_and_pack_dataset, trim_and_pad_dataset
 from textmix.packing.options import Packing
+from textmix.tfdata import extending
 
 Lengths = Mapping[str, int]
 
@@ -25,8 +30,8 @@ def _length_step(
     """Returns the step that checks each feature's (axis, length)."""
     spec = dict(schema.spec)
     for key, (axis, length) in checks.items() if strict else ():
-        shape = spec[key].shape.as_list()
-        spec[key] = trimming.resized_spec(spec[key], [*shape[:axis], length, *shape[axis + 1 :]])
+        shape = spec[key].shape
+        spec[key] = spec[key].with_shape([*shape[:axis], length, *shape[axis + 1 :]])
 
     def run(block: Block) -> Block:
         for key, (axis, length) in checks.items():
@@ -43,6 +48,16 @@ def _length_step(
         return block
 
     return Step("check lengths", schema.with_spec(spec), run)
+
+
+def is_ready(converter: object) -> bool:
+    """Returns whether a converter is one of textmix's own, and no user's subclass."""
+    return type(converter).__module__.startswith("textmix.")
+
+
+def marked(convert: Callable[[Any], Any], converter: object) -> Callable[[Any], Any]:
+    """Marks a function that calls a converter as needing no TensorFlow, if that holds."""
+    return gives_steps(convert) if is_ready(converter) else convert
 
 
 class FeatureConverter(abc.ABC):
@@ -64,13 +79,13 @@ class FeatureConverter(abc.ABC):
     class FeatureSpec:
         """A feature's type and rank, and which of its dimensions is the sequence."""
 
-        dtype: tf.DType
+        dtype: Any = DTypeField()
         rank: int = 1
         sequence_dim: int = 0
 
     TASK_FEATURES: Mapping[str, FeatureSpec]
     MODEL_FEATURES: Mapping[str, FeatureSpec]
-    PACKING_FEATURE_DTYPES: Mapping[str, tf.DType]
+    PACKING_FEATURE_DTYPES: Mapping[str, Any]
 
     def __init__(
         self,
@@ -132,12 +147,10 @@ class FeatureConverter(abc.ABC):
             for key, expected in expected_features.items():
                 spec = schema.feature(key, user)
                 weights = key.endswith("loss_weights") and spec.dtype.is_floating
-                if (
-                    spec.dtype != expected.dtype and not weights
-                ) or spec.shape.rank != expected.rank:
+                if (spec.dtype != dtype_of(expected) and not weights) or spec.rank != expected.rank:
                     raise TextmixError(
-                        f"{user} needs {key!r} to be {expected.dtype.name} of rank "
-                        f"{expected.rank}, not {spec.dtype.name} of rank {spec.shape.rank}."
+                        f"{user} needs {key!r} to be {dtype_of(expected).name} of rank "
+                        f"{expected.rank}, not {spec.dtype.name} of rank {spec.rank}."
                     )
                 length, axis = expected_lengths.get(key), expected.sequence_dim
                 if expected.rank and isinstance(length, int) and spec.shape[axis] != length:
@@ -167,7 +180,8 @@ class FeatureConverter(abc.ABC):
         ds = self._convert_features(ds, lengths)
         expected = {**self.MODEL_FEATURES, **self._passthrough_features}
         if self.pack:
-            expected |= {k: self.FeatureSpec(d) for k, d in self.PACKING_FEATURE_DTYPES.items()}
+            kinds = getattr(self.PACKING_FEATURE_DTYPES, "data", self.PACKING_FEATURE_DTYPES)
+            expected |= {key: self.FeatureSpec(kind) for key, kind in kinds.items()}
         model_lengths = self.get_model_feature_lengths(lengths)
         return self._validate_dataset(ds, expected, model_lengths, True, "output validation")
 
@@ -183,5 +197,5 @@ class FeatureConverter(abc.ABC):
         def convert(dataset: Any) -> tf.data.Dataset:
             return self._convert(dataset, task_feature_lengths)
 
-        transforms = extending.record(convert, extending.schema_of(ds))
+        transforms = extending.record(marked(convert, self), extending.schema_of(ds))
         return convert(ds) if transforms is None else extending.extend(ds, lambda _: transforms)

@@ -1,21 +1,25 @@
 """Converters for decoder-only models."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from absl import logging
 
 from textmix.converters import shifting
 from textmix.converters.base import FeatureConverter, Lengths
 from textmix.converters.rows import TOKENS, Row, RowConverter, is_loss_mask, overrides
-from textmix.core import columns, extending
-from textmix.core.blocks import Block
-from textmix.core.errors import TextmixError
-from textmix.core.plans import Role, Schema, Step
+from textmix.engine import columns, dtypes, specs
+from textmix.engine.blocks import Block
+from textmix.engine.dtypes import DTypeDict
+from textmix.engine.errors import TextmixError
+from textmix.engine.lazy import tf
+from textmix.engine.plans import PaddingSpec, Schema, Step
 from textmix.packing import fitting
 from textmix.packing.options import Packing, splits
+from textmix.tfdata import extending
 
 
 class LMFeatureConverter(RowConverter):
@@ -36,7 +40,9 @@ class LMFeatureConverter(RowConverter):
         "decoder_input_tokens": TOKENS,
         "decoder_loss_weights": TOKENS,
     }
-    PACKING_FEATURE_DTYPES = {"decoder_segment_ids": tf.int32, "decoder_positions": tf.int32}
+    PACKING_FEATURE_DTYPES = DTypeDict(
+        {"decoder_segment_ids": dtypes.int32, "decoder_positions": dtypes.int32}
+    )
     _ORIGINS = {"decoder_target_tokens": "targets", "decoder_input_tokens": "targets"}
 
     def _convert_example(self, features: Row) -> Row:
@@ -101,9 +107,9 @@ class PrefixLMFeatureConverter(LMFeatureConverter):
         aligned = {name: key for key in self._PARTS for name in schema.followers(key)}
         kept = [key for key in self._passthrough_features if key not in aligned]
         widths = list(self._widths(dict.fromkeys(self._PARTS, 0)))
-        spec = dict.fromkeys(["targets", *widths], tf.TensorSpec([None], tf.int32))
-        spec |= {name: tf.TensorSpec([None], schema.spec[name].dtype) for name in aligned}
-        roles = dict.fromkeys([*widths, *aligned], Role(0, False, "targets"))
+        spec = dict.fromkeys(["targets", *widths], specs.dense([None], dtypes.int32))
+        spec |= {name: specs.dense([None], schema.spec[name].dtype) for name in aligned}
+        roles = dict.fromkeys([*widths, *aligned], PaddingSpec(0, False, "targets"))
 
         def run(block: Block) -> Block:
             lengths = {key: columns.lengths(block[key]) for key in self._PARTS}
@@ -113,7 +119,7 @@ class PrefixLMFeatureConverter(LMFeatureConverter):
             for key, width in self._widths(lengths).items():
                 found[key] = columns.rows(np.repeat(width.astype(np.int32), total), total)
             for name, leader in aligned.items():  # A mask leaves the other parts' loss as it is.
-                kind = spec[name].dtype.as_numpy_dtype
+                kind = spec[name].dtype.numpy
                 parts = [
                     block[name]
                     if key == leader
@@ -135,7 +141,7 @@ class PrefixLMFeatureConverter(LMFeatureConverter):
                 "value for every joined token."
             )
         tied = [*self._widths(dict.fromkeys(self._PARTS, 0)), *aligned]
-        roles = {**after.roles, **dict.fromkeys(tied, Role(0, False, "targets"))}
+        roles = {**after.roles, **dict.fromkeys(tied, PaddingSpec(0, False, "targets"))}
         return Step("align", Schema(after.spec, roles), lambda block: block)
 
     def _positions(self, features: Row) -> Any:
@@ -195,8 +201,8 @@ class PrefixSuffixLMFeatureConverter(PrefixLMFeatureConverter):
 
     def _widths(self, lengths: Mapping[str, Any]) -> dict[str, Any]:
         has_suffix = lengths["suffixes"] > 0
-        if tf.is_tensor(has_suffix):
-            has_suffix = tf.cast(has_suffix, tf.int32)
+        if not isinstance(has_suffix, bool):
+            has_suffix = shifting.cast(has_suffix)
         start = lengths["inputs"] + lengths["targets"] * has_suffix
         return super()._widths(lengths) | {"prefix_width": start}
 

@@ -1,14 +1,17 @@
 """Converters for models that have an encoder."""
 
-from typing import Any
+from __future__ import annotations
 
-import tensorflow as tf
+from typing import Any
 
 from textmix.converters.base import Lengths
 from textmix.converters.rows import TOKENS, Row, RowConverter
-from textmix.core import extending
-from textmix.core.errors import TextmixError
-from textmix.core.plans import Role, Schema, Step
+from textmix.engine import dtypes
+from textmix.engine.dtypes import DTypeDict
+from textmix.engine.errors import TextmixError
+from textmix.engine.lazy import tf
+from textmix.engine.plans import PaddingSpec, Schema, Step
+from textmix.tfdata import extending
 
 
 class EncDecFeatureConverter(RowConverter):
@@ -30,12 +33,14 @@ class EncDecFeatureConverter(RowConverter):
         "decoder_input_tokens": TOKENS,
         "decoder_loss_weights": TOKENS,
     }
-    PACKING_FEATURE_DTYPES = {
-        "encoder_segment_ids": tf.int32,
-        "decoder_segment_ids": tf.int32,
-        "encoder_positions": tf.int32,
-        "decoder_positions": tf.int32,
-    }
+    PACKING_FEATURE_DTYPES = DTypeDict(
+        {
+            "encoder_segment_ids": dtypes.int32,
+            "decoder_segment_ids": dtypes.int32,
+            "encoder_positions": dtypes.int32,
+            "decoder_positions": dtypes.int32,
+        }
+    )
     _ORIGINS = {
         "encoder_input_tokens": "inputs",
         "decoder_target_tokens": "targets",
@@ -70,7 +75,9 @@ class EncoderFeatureConverter(RowConverter):
         "encoder_input_tokens": TOKENS,
         "encoder_loss_weights": TOKENS,
     }
-    PACKING_FEATURE_DTYPES = {"encoder_segment_ids": tf.int32, "encoder_positions": tf.int32}
+    PACKING_FEATURE_DTYPES = DTypeDict(
+        {"encoder_segment_ids": dtypes.int32, "encoder_positions": dtypes.int32}
+    )
     _ORIGINS = {"encoder_input_tokens": "targets", "encoder_target_tokens": "targets"}
 
     def __init__(self, mask_id: int, **kwargs: Any):
@@ -98,8 +105,10 @@ class EncoderFeatureConverter(RowConverter):
         def align(schema: Schema) -> list[Step]:
             """Both features share one layout, and so do those that are aligned with either."""
             tied = ["inputs", *schema.followers("inputs")]
-            role = Role(schema.roles.get("targets", Role()).pad_id, False, "targets")
-            roles = {key: role if key == "inputs" else Role(0, False, "targets") for key in tied}
+            role = PaddingSpec(schema.roles.get("targets", PaddingSpec()).pad_id, False, "targets")
+            roles = {
+                key: role if key == "inputs" else PaddingSpec(0, False, "targets") for key in tied
+            }
             return [Step("align", Schema(schema.spec, {**schema.roles, **roles}), lambda b: b)]
 
         return super()._convert_features(extending.extend(ds, align), input_lengths)

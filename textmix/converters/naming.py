@@ -5,7 +5,7 @@ from collections.abc import Collection
 from textmix.converters.base import FeatureConverter
 from textmix.converters.decoder import LMFeatureConverter, PrefixLMFeatureConverter
 from textmix.converters.encoder import EncDecFeatureConverter
-from textmix.core.errors import TextmixError
+from textmix.engine.errors import TextmixError
 from textmix.packing.options import Packing
 
 _CONVERTERS = {

@@ -1,16 +1,18 @@
 """Converters for examples that are model features, or packed rows, already."""
 
-from typing import Any
+from __future__ import annotations
 
-import tensorflow as tf
+from typing import Any
 
 from textmix.converters.base import FeatureConverter, Lengths
 from textmix.converters.encoder import EncDecFeatureConverter
 from textmix.converters.rows import TOKENS
-from textmix.core import extending, plans
-from textmix.core.errors import TextmixError
-from textmix.core.plans import Schema, Transform
+from textmix.engine import plans
+from textmix.engine.errors import TextmixError
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Schema, Transform
 from textmix.packing.datasets import trim_and_pad_dataset
+from textmix.tfdata import extending
 
 
 class PassThroughFeatureConverter(FeatureConverter):
@@ -50,16 +52,16 @@ class PrePackedLMFeatureConverter(PassThroughFeatureConverter):
     def _convert_features(
         self, ds: tf.data.Dataset, task_feature_lengths: Lengths
     ) -> tf.data.Dataset:
-        name, specs = type(self).__name__, {}
+        name, wanted = type(self).__name__, {}
 
         def select(schema: Schema) -> list[Transform]:
             for key in self.BATCH_FEATURES:
-                specs[key] = self.FeatureSpec(schema.feature(key, name).dtype)
+                wanted[key] = self.FeatureSpec(schema.feature(key, name).dtype)
             return [plans.select(schema, self.BATCH_FEATURES)]
 
         lengths = dict.fromkeys(self.BATCH_FEATURES, self._length(task_feature_lengths))
         return self._validate_dataset(
-            extending.extend(ds, select), specs, lengths, True, "its input"
+            extending.extend(ds, select), wanted, lengths, True, "its input"
         )
 
 

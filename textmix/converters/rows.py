@@ -1,20 +1,22 @@
 """What the ready converters share: rows are made, then each row is converted."""
 
+from __future__ import annotations
+
 import abc
 import copy
 from collections.abc import Mapping
 from typing import Any
 
-import tensorflow as tf
-
 from textmix.converters import shifting
 from textmix.converters.base import FeatureConverter, Lengths
-from textmix.core import columns, extending, wire
-from textmix.core.blocks import Block
-from textmix.core.plans import Role, Schema, Step
+from textmix.engine import columns, dtypes, specs
+from textmix.engine.blocks import Block
+from textmix.engine.lazy import tf
+from textmix.engine.plans import PaddingSpec, Schema, Step
 from textmix.packing import packer
+from textmix.tfdata import extending
 
-TOKENS = FeatureConverter.FeatureSpec(tf.int32)
+TOKENS = FeatureConverter.FeatureSpec(dtypes.int32)
 Row = Mapping[str, Any]
 
 
@@ -31,7 +33,7 @@ class RowConverter(FeatureConverter):
     """A converter whose `_convert_example` takes one row of tensors, or many rows of arrays."""
 
     _ORIGINS: Mapping[str, str] = {}  # The task feature whose pad id each model feature takes.
-    _roles: Mapping[str, Role] = {}
+    _roles: Mapping[str, PaddingSpec] = {}
 
     @abc.abstractmethod
     def _convert_example(self, features: Row) -> Row:
@@ -41,7 +43,7 @@ class RowConverter(FeatureConverter):
         return self.pack
 
     def _pad_id(self, key: str) -> int:
-        return self._roles.get(key, Role()).pad_id
+        return self._roles.get(key, PaddingSpec()).pad_id
 
     def _real(self, features: Row, key: str) -> Any:
         """Returns where a row holds tokens. Only a subclass's own padding leaves no segment ids."""
@@ -54,8 +56,8 @@ class RowConverter(FeatureConverter):
         weights = shifting.cast(chosen)
         for name, role in self._roles.items():
             if role.aligned_with == key and is_loss_mask(name) and name in features:
-                kinds = [tf.as_dtype(values.dtype) for values in (weights, features[name])]
-                dtype = tf.float32 if any(kind.is_floating for kind in kinds) else tf.int32
+                kinds = [dtypes.as_dtype(values.dtype) for values in (weights, features[name])]
+                dtype = dtypes.float32 if any(kind.is_floating for kind in kinds) else dtypes.int32
                 weights = shifting.cast(weights, dtype) * shifting.cast(features[name], dtype)
         return weights
 
@@ -103,7 +105,7 @@ class RowConverter(FeatureConverter):
     def _converted(self, rows: tf.data.Dataset) -> tf.data.Dataset:
         bound = copy.copy(self)  # The roles belong to this dataset, not to the converter.
         bound._roles = extending.schema_of(rows).roles
-        pads = {name: Role(bound._pad_id(key), False) for name, key in self._ORIGINS.items()}
+        pads = {name: PaddingSpec(bound._pad_id(key), False) for name, key in self._ORIGINS.items()}
         if overrides(self, "_convert_example"):
             converted = rows.map(bound._convert_example)
             return extending.extend(
@@ -111,12 +113,12 @@ class RowConverter(FeatureConverter):
             )
         return extending.extend(rows, lambda schema: [bound._block_step(schema, pads)])
 
-    def _block_step(self, schema: Schema, pads: Mapping[str, Role]) -> Step:
+    def _block_step(self, schema: Schema, pads: Mapping[str, PaddingSpec]) -> Step:
         """Converts all the rows of a block at once. Features that are handed on stay columns."""
         fixed = {
             key: tuple(spec.shape)
             for key, spec in schema.spec.items()
-            if wire.is_fixed(spec) and key not in self._passthrough_features
+            if specs.is_fixed(spec) and key not in self._passthrough_features
         }
 
         def convert(data: Any) -> Row:
@@ -130,9 +132,9 @@ class RowConverter(FeatureConverter):
                 {k: columns.from_dense(v) if k in made else v for k, v in found.items()}
             )
 
-        sample = convert(wire.empty(schema.spec))
+        sample = convert(specs.empty(schema.spec))
         made = {
-            key: tf.TensorSpec(value.shape[1:], value.dtype)
+            key: specs.dense(value.shape[1:], value.dtype)
             for key, value in sample.items()
             if hasattr(value, "shape")
         }

@@ -1,17 +1,21 @@
 """The arithmetic of model features, on one row as a tensor or on many rows as a NumPy array."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from textmix.core.errors import TextmixError
+from textmix.engine import dtypes
+from textmix.engine.dtypes import DType
+from textmix.engine.errors import TextmixError
+from textmix.engine.lazy import tf
 
 
-def cast(values: Any, dtype: tf.DType = tf.int32) -> Any:
+def cast(values: Any, dtype: DType = dtypes.int32) -> Any:
     if isinstance(values, np.ndarray):
-        return values.astype(dtype.as_numpy_dtype, copy=False)
-    return tf.cast(values, dtype)
+        return values.astype(dtype.numpy, copy=False)
+    return tf.cast(values, dtype.tensorflow)
 
 
 def check_bos(bos_id: Any) -> None:
@@ -71,6 +75,6 @@ def make_autoregressive_inputs(
     return tf.cast(decoder_inputs(targets, sequence_id, bos_id), output_dtype or targets.dtype)
 
 
-def non_padding_position(tensor: Any, dtype: tf.DType = tf.int32, pad_id: int = 0) -> tf.Tensor:
+def non_padding_position(tensor: Any, dtype: Any = dtypes.int32, pad_id: int = 0) -> tf.Tensor:
     """Returns 1 where a value is not `pad_id`. Prefer segment ids, as a real token may equal it."""
-    return tf.cast(tf.not_equal(tensor, pad_id), dtype)
+    return tf.cast(tf.not_equal(tensor, pad_id), dtypes.as_dtype(dtype).tensorflow)

@@ -7,9 +7,10 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
+from textmix import files
 from textmix.converters.base import FeatureConverter
-from textmix.core import files, seeds
-from textmix.core.errors import TextmixError, check_positive, choices
+from textmix.engine import seeds
+from textmix.engine.errors import TextmixError, check_positive, choices
 from textmix.evaluation.examples import get_valid_eval_tasks, measure
 from textmix.evaluation.loggers import Logger
 from textmix.evaluation.metric_objects import ModelOutputType

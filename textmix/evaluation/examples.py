@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from textmix.core.errors import TextmixError, choices
+from textmix.engine.errors import TextmixError, choices
 from textmix.evaluation.scoring import output_types
 from textmix.providers.task import Task
 

@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from textmix.core import files
-from textmix.core.errors import TextmixError, import_extra
+from textmix import files
+from textmix.engine.errors import TextmixError, import_extra
 from textmix.evaluation import values
 
 

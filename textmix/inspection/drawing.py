@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from textmix.core import columns
-from textmix.core.plans import Plan
-from textmix.core.streams import Cursor
+from textmix.engine import columns
+from textmix.engine.dtypes import dtype_of
+from textmix.engine.plans import Plan
+from textmix.engine.streams import Cursor
 from textmix.inspection.text import printable
 from textmix.preprocessors.roles import Features
 from textmix.vocabularies.feature import Feature
@@ -20,7 +21,7 @@ _CONTEXT = 4  # A character may take this many byte tokens.
 
 def pieces(ids: list[Any], feature: Feature) -> list[str]:
     """Returns the text that each token adds. Decoded alone, a token would lose its space."""
-    if feature.rank != 1 or not feature.dtype.is_integer:
+    if feature.rank != 1 or not dtype_of(feature).is_integer:
         return [printable(str(value), 40) for value in ids]
     vocabulary, found, start = feature.vocabulary, [], 0
     for index, token in enumerate(ids):
@@ -52,7 +53,7 @@ def _side(name: str, feature: Feature, ids: list, segments: list, loss: list | N
             {
                 "segment": number,
                 "length": len(places),
-                "ids": tokens if feature.dtype.is_integer else None,
+                "ids": tokens if dtype_of(feature).is_integer else None,
                 "pieces": pieces(tokens, feature),
                 "positions": [place - places[0] for place in shown],
                 "loss": [bool(loss and loss[place]) for place in shown],

@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from textmix.core import blocks, columns
-from textmix.core.blocks import Block, Count
-from textmix.core.errors import TextmixError
-from textmix.core.plans import describe
+from textmix.engine import blocks, columns
+from textmix.engine.blocks import Block, Count
+from textmix.engine.dtypes import dtype_of
+from textmix.engine.errors import TextmixError
+from textmix.engine.plans import describe
+from textmix.engine.requests import ReadRequest
 from textmix.inspection import sampling, tracing
 from textmix.inspection.sampling import Leg, Part
 from textmix.packing import fitting
+from textmix.planning import checks, statistics
 from textmix.preprocessors import eos
-from textmix.providers import checks, statistics
-from textmix.sources.passes import Reading
 from textmix.vocabularies.feature import Feature
 
 _TRACED = 64
@@ -94,7 +95,7 @@ def _trimming(legs: list[Leg], key: str, feature: Feature) -> tuple[np.ndarray |
 
 def _eos_fault(legs: list[Leg], key: str, feature: Feature) -> str | None:
     block, eos_id = legs[-1].block, feature.vocabulary.eos_id
-    if not (feature.add_eos and feature.rank == 1 and feature.dtype.is_integer and len(block)):
+    if not (feature.add_eos and feature.rank == 1 and dtype_of(feature).is_integer and len(block)):
         return None
     names = [transform.name for leg in legs for transform, _, _ in leg.changes]
     last_trim = legs[-1].changes[-1][1] if names[-1:] == ["trim"] else block
@@ -108,7 +109,7 @@ def _tokens(legs: list[Leg], key: str, feature: Feature) -> Tokens:
     block, vocabulary = legs[-1].block, feature.vocabulary
     lengths, ids = columns.lengths(block[key]), _ids(block, key)
     untrimmed, kept = _trimming(legs, key, feature)
-    unk_id = vocabulary.unk_id if feature.dtype.is_integer else None
+    unk_id = vocabulary.unk_id if dtype_of(feature).is_integer else None
     known = unk_id not in (None, vocabulary.eos_id, vocabulary.pad_id)
     return Tokens(
         lengths,
@@ -120,33 +121,33 @@ def _tokens(legs: list[Leg], key: str, feature: Feature) -> Tokens:
     )
 
 
-def _read_in_an_epoch(task: Any, parts: list[Part], leg: Leg, reading: Reading) -> int | None:
+def _read_in_an_epoch(task: Any, parts: list[Part], leg: Leg, request: ReadRequest) -> int | None:
     """Returns how many examples an epoch has where the last leg starts."""
     if leg.whole:
         return leg.read
     if not sampling.is_opaque(task) and not parts[-1].pipeline.staged:
-        if reading.use_cached:
-            return task.get_cached_stats(reading.split)["examples"]
-        if (known := statistics.known_examples(task.source, reading.split)) is not None:
+        if request.use_cached:
+            return task.get_cached_stats(request.split)["examples"]
+        if (known := statistics.known_examples(task.source, request.split)) is not None:
             return known
         if not parts[0].slowness:  # Files end, so a scan does. A user's dataset may not.
-            return task.num_input_examples(reading.split)
+            return task.num_input_examples(request.split)
     return leg.count()
 
 
-def _measure(task: Any, reading: Reading, size: int) -> Measured:
+def _measure(task: Any, request: ReadRequest, size: int) -> Measured:
     features = task.output_features
-    checks.check_lengths(features, reading.sequence_length)
-    parts = sampling.parts_of(task, reading)
-    legs = traced = sampling.sample(parts, reading, size)
+    checks.check_lengths(features, request.sequence_length)
+    parts = sampling.parts_of(task, request)
+    legs = traced = sampling.sample(parts, request, size)
     if len(legs) > 1:  # Only in the source's order do all legs start with the same example.
-        ordered = dataclasses.replace(reading, shuffle=False)
+        ordered = dataclasses.replace(request, shuffle=False)
         traced = sampling.sample(sampling.parts_of(task, ordered), ordered, _TRACED)
     leg, block = legs[-1], legs[-1].block
     keys = [
         k for k, f in features.items() if k in leg.schema.spec and f.rank and not f.aligned_with
     ]
-    read = _read_in_an_epoch(task, parts, leg, reading)
+    read = _read_in_an_epoch(task, parts, leg, request)
     totals = [blocks.totals(each.block.tally, 1)[0] for each in legs]
     passing = [
         1 - t[Count.FILTERED] / max(each.read, 1) for t, each in zip(totals, legs, strict=True)
@@ -169,12 +170,12 @@ def _measure(task: Any, reading: Reading, size: int) -> Measured:
     )
 
 
-def measure(task: Any, reading: Reading, size: int) -> Measured:
+def measure(task: Any, request: ReadRequest, size: int) -> Measured:
     buffer = getattr(task, "shuffle_buffer_size", 1000)
-    reading = dataclasses.replace(reading, task=task.name, buffer=buffer, shuffle=bool(buffer))
+    request = dataclasses.replace(request, task=task.name, buffer=buffer, shuffle=bool(buffer))
     try:
-        return _measure(task, reading, size)
+        return _measure(task, request, size)
     except (TextmixError, OSError) as error:
         if str(error).startswith(f"Task {task.name!r}"):
             raise
-        raise TextmixError(reading.label + describe(error)) from error
+        raise TextmixError(request.label + describe(error)) from error

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from textmix.core import seeds
+from textmix.engine import seeds
 from textmix.inspection.measuring import Measured
 from textmix.packing import placing
 from textmix.packing.options import Packing

@@ -9,15 +9,17 @@ import numpy as np
 import tqdm
 
 from textmix.converters.naming import converter_named
-from textmix.core.errors import TextmixError
+from textmix.definitions import base
+from textmix.engine.errors import TextmixError
+from textmix.engine.requests import ReadRequest, read_request
 from textmix.inspection import drawing, findings, lengths
 from textmix.inspection.lengths import ratio
 from textmix.inspection.measuring import Measured, measure
 from textmix.inspection.padding import Rows
 from textmix.inspection.schedule import Schedule
-from textmix.providers import base, batches, blending, checks
+from textmix.planning import checks, mixture_plan
+from textmix.providers import batches
 from textmix.providers.mixture import Mixture
-from textmix.sources.passes import Reading
 
 DEFAULT_LENGTH = 512
 _SIDES = {
@@ -91,8 +93,8 @@ def _task(task: Measured, limits: Mapping[str, int]) -> dict[str, Any]:
     }
 
 
-def _measured(tasks: Sequence[Any], reading: Reading, size: int) -> list[Measured]:
-    own = dataclasses.replace(reading, share=1 / len(tasks))
+def _measured(tasks: Sequence[Any], request: ReadRequest, size: int) -> list[Measured]:
+    own = dataclasses.replace(request, share=1 / len(tasks))
     bar = tqdm.tqdm(tasks, "Sampling", unit=" tasks", delay=2, leave=False, disable=None)
     return [measure(task, own, size) for task in bar]
 
@@ -112,12 +114,12 @@ def inspect(
     """Returns the report. The arguments are the flags of `textmix inspect`."""
     provider = base.find(name)
     limits = _limits(provider, sequence_length)
-    reading = base.request(split, limits, seed, None, 1, use_cached=use_cached)
+    request = read_request(split, limits, seed, None, 1, use_cached=use_cached)
     every = provider.tasks if isinstance(provider, Mixture) else [provider]
-    if not (present := [task for task in every if blending.has_split(task, reading)]):
+    if not (present := [task for task in every if mixture_plan.has_split(task, request)]):
         base.check_split(provider, split)
     size = sample_size or int(np.clip(100_000 // len(present), 256, 4096))
-    tasks = _measured(present, reading, size)
+    tasks = _measured(present, request, size)
     names, means = [t.name for t in tasks], np.array([t.mean_tokens for t in tasks])
 
     found = [key for key in limits if any(key in task.features for task in tasks)]
@@ -125,13 +127,13 @@ def inspect(
     sides = _SIDES.get(converter) or [[key] for key in found]
     # A cache's recorded steps depend on the features that are read, so they cannot be reused.
     real = dataclasses.replace(
-        reading,
+        request,
         sequence_length={key: limits[key] for key in found},
         shuffle=all(getattr(task, "shuffle_buffer_size", True) for task in present),
-        memo={} if use_cached else reading.memo,
+        memo={} if use_cached else request.memo,
     )
     plan = batches.rows_plan(provider, real, converter_named(converter, found))
-    rows, schedule = Rows(tasks, sides, limits), Schedule(provider, reading, names, means)
+    rows, schedule = Rows(tasks, sides, limits), Schedule(provider, request, names, means)
 
     stages = [schedule.shares(stage) for stage in range(len(schedule.starts))]
     drawn = schedule.run(steps * batch_size, rows.endless) if steps else None

@@ -5,14 +5,15 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from textmix.core import blocks, trimming, wire
-from textmix.core.blocks import Block
-from textmix.core.plans import Plan, Schema, Step, Transform
-from textmix.core.streams import Cursor
-from textmix.providers import base, planning
-from textmix.providers.pipeline import Pipeline
-from textmix.sources import passes
-from textmix.sources.passes import Reading
+from textmix.definitions import base
+from textmix.definitions.pipeline import Pipeline
+from textmix.engine import blocks, specs, trimming
+from textmix.engine.blocks import Block
+from textmix.engine.plans import Plan, Schema, Step, Transform
+from textmix.engine.requests import ReadRequest
+from textmix.engine.streams import Cursor
+from textmix.planning import provider_plan, task_plan
+from textmix.reading import epochs
 
 _SAMPLE_BYTES = 32 << 20
 _GROWTH = 8  # A sample grows by this factor, twice at most, where few examples come of it.
@@ -76,10 +77,10 @@ def is_opaque(task: Any) -> bool:
     return not hasattr(task, "_steps") or base.is_overridden(task, "get_dataset")
 
 
-def _opaque_parts(task: Any, reading: Reading) -> list[Part]:
-    plan = base.plan_for(task, dataclasses.replace(reading, trims=False))
+def _opaque_parts(task: Any, request: ReadRequest) -> list[Part]:
+    plan = provider_plan.plan_for(task, dataclasses.replace(request, trims=False))
     pipeline = Pipeline(lambda epoch: plan, plan.schema, shuffled=True)
-    lengths = {k: n for k, n in (reading.sequence_length or {}).items() if k in plan.schema.spec}
+    lengths = {k: n for k, n in (request.sequence_length or {}).items() if k in plan.schema.spec}
     trim = (trimming.trim_step(plan.schema, lengths),) if lengths else ()
     return [
         Part("get_dataset", pipeline, (), True),
@@ -87,23 +88,23 @@ def _opaque_parts(task: Any, reading: Reading) -> list[Part]:
     ]
 
 
-def parts_of(task: Any, reading: Reading) -> list[Part]:
+def parts_of(task: Any, request: ReadRequest) -> list[Part]:
     """Returns the parts of the same pipeline that `get_dataset` builds."""
     if is_opaque(task):
-        return _opaque_parts(task, reading)
-    reading.once((task.name, "EOS"), lambda: itertools.count(1))  # The report warns of it instead.
-    pipeline = planning._origin(task, reading)[0]
-    parts = [Part("cache" if reading.use_cached else "source", pipeline, pipeline.transforms, True)]
+        return _opaque_parts(task, request)
+    request.once((task.name, "EOS"), lambda: itertools.count(1))  # The report warns of it instead.
+    pipeline = task_plan._origin(task, request)[0]
+    parts = [Part("cache" if request.use_cached else "source", pipeline, pipeline.transforms, True)]
 
     def add(name: str, after: Pipeline) -> None:
         before = parts[-1].pipeline
         reads = len(after.staged) > len(before.staged)
         parts.append(Part(name, after, after.transforms[len(before.transforms) :], reads))
 
-    steps = [] if reading.use_cached else task._steps(True, None)
-    for step in [*steps, *task._steps(False, reading.sequence_length)]:
-        add(step.name, parts[-1].pipeline.apply(step, reading))
-    add("trim", planning._finished(parts[-1].pipeline, task, reading))
+    steps = [] if request.use_cached else task._steps(True, None)
+    for step in [*steps, *task._steps(False, request.sequence_length)]:
+        add(step.name, parts[-1].pipeline.apply(step, request))
+    add("trim", task_plan._finished(parts[-1].pipeline, task, request))
     return parts
 
 
@@ -111,15 +112,15 @@ def _through(plan: Plan, transform: Transform, block: Block) -> Block:
     """Applies a transform as a plan does, so that an error names the example."""
     alone = dataclasses.replace(plan, start=lambda state: iter([(block, None)]), steps=())
     found = [each for each, _ in alone.then(transform).open()]
-    return blocks.concatenate(found) if found else Block.of(wire.empty(transform.schema.spec))
+    return blocks.concatenate(found) if found else Block.of(specs.empty(transform.schema.spec))
 
 
-def _leg(parts: list[Part], reading: Reading, size: int, count_to: int) -> Leg:
+def _leg(parts: list[Part], request: ReadRequest, size: int, count_to: int) -> Leg:
     first = parts[0].pipeline
-    plan = (first.source if first.shuffled else passes.shuffled(first.source, reading))(0)
+    plan = (first.source if first.shuffled else epochs.shuffled(first.source, request))(0)
     cursor = Cursor(plan.open)
     read = cursor.fitting(min(size, max(int(_SAMPLE_BYTES / first.row_bytes), 1)), _SAMPLE_BYTES)
-    taken = [Block.of(wire.empty(plan.schema.spec)), *cursor.parts(read)]
+    taken = [Block.of(specs.empty(plan.schema.spec)), *cursor.parts(read)]
     if whole := not cursor.ready():
         taken += [block for block, _ in cursor.ending()]
     block, changes, results = blocks.concatenate(taken), [], []
@@ -137,13 +138,13 @@ def _leg(parts: list[Part], reading: Reading, size: int, count_to: int) -> Leg:
     return Leg(changes, results, read, whole, count)
 
 
-def sample(parts: list[Part], reading: Reading, size: int) -> list[Leg]:
+def sample(parts: list[Part], request: ReadRequest, size: int) -> list[Leg]:
     """Reads about `size` examples at each part that reads, and follows them from there."""
     starts = [index for index, part in enumerate(parts) if part.reads]
     legs = []
     for start, stop in itertools.pairwise([*starts, len(parts)]):
         for wanted in (size, size * _GROWTH, size * _GROWTH**2):
-            leg = _leg(parts[start:stop], reading, wanted, size * _COUNTED_SAMPLES)
+            leg = _leg(parts[start:stop], request, wanted, size * _COUNTED_SAMPLES)
             if leg.whole or leg.read < wanted or len(leg.block) * _GROWTH >= size:
                 break
         legs.append(leg)

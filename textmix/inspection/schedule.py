@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from textmix.engine.requests import ReadRequest
 from textmix.providers.mixture import Mixture
-from textmix.sources.passes import Reading
 
 
 def _solved(rising: Callable[[float], float], target: float) -> float:
@@ -33,9 +33,9 @@ class Schedule:
     """
 
     def __init__(
-        self, provider: Any, reading: Reading, names: Sequence[str], mean_tokens: np.ndarray
+        self, provider: Any, request: ReadRequest, names: Sequence[str], mean_tokens: np.ndarray
     ):
-        self._provider, self._reading = provider, reading
+        self._provider, self._reading = provider, request
         self._index = {name: index for index, name in enumerate(names)}
         self._tokens = np.maximum(mean_tokens, 1.0)  # The mixer charges 1 for an empty example.
         self.units: set[str] = set()

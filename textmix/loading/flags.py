@@ -1,19 +1,22 @@
 """The data flags that any absl binary can take, and the data that they describe."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import tensorflow as tf
 from absl import flags
 
+from textmix import tfdata
 from textmix.cache import directories
 from textmix.converters.naming import converter_named, parse_lengths
-from textmix.core.errors import TextmixError, choices
-from textmix.core.modules import import_modules
+from textmix.definitions import base
+from textmix.engine.errors import TextmixError, choices
+from textmix.engine.lazy import tf
+from textmix.engine.modules import import_modules
 from textmix.loading.loader import Loader
-from textmix.providers import base, batches
-from textmix.sources.tfds_loader import set_tfds_data_dir_override
+from textmix.providers import batches
 
 _CONVERTERS = ("auto", "none", "enc_dec", "lm", "prefix_lm")
 
@@ -95,7 +98,7 @@ def _arguments(values: flags.FlagValues, overrides: Mapping[str, Any]) -> dict[s
     folders, allow_stale = found.pop("tasks_additional_cache_dirs"), found.pop("allow_stale")
     directories.add_global_cache_dirs(folders, allow_stale=allow_stale)
     if folder := found.pop("tfds_data_dir"):
-        set_tfds_data_dir_override(folder)
+        tfdata.tfds_loader.set_tfds_data_dir_override(folder)
     modules = found.pop("module_import")
     import_modules([modules] if isinstance(modules, str) else modules)
     if (name := found.pop("mixture_or_task")) is None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from textmix.core import blocks, wire
-from textmix.core.blocks import Block, Count
-from textmix.core.plans import Plan
-from textmix.core.streams import Cursor, State
+from textmix.engine import blocks, specs
+from textmix.engine.blocks import Count
+from textmix.engine.plans import Plan
+from textmix.engine.streams import Cursor, State
 
 LaneState = dict[str, Any]
 
@@ -22,12 +22,6 @@ class _Chunk:
     size: int
     arrays: list[np.ndarray]
     tally: np.ndarray
-
-
-def arrays_of(plan: Plan, block: Block) -> list[np.ndarray]:
-    spec = plan.schema.spec
-    pairs = zip(wire.leaves(spec), wire.leaf_columns(spec, block.data), strict=True)
-    return [wire.send(leaf, column)[0] for leaf, column in pairs]
 
 
 class Lane:
@@ -59,7 +53,9 @@ class Lane:
                     [np.full(len(last.tally), len(block) - 1), last.tally[:, 1:]]
                 )
                 tally = np.concatenate([tally, owned])
-        return _Chunk(before, len(block), arrays_of(self._plan, block), tally)
+        return _Chunk(
+            before, len(block), specs.to_arrays(self._plan.schema.spec, block.data), tally
+        )
 
     def start(self) -> None:
         """Starts reading, if it has not."""

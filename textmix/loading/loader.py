@@ -10,18 +10,21 @@ from typing import Any
 
 import numpy as np
 
+from textmix import files, fingerprints
 from textmix.converters.base import FeatureConverter
-from textmix.core import files, fingerprints, wire
-from textmix.core.blocks import Count
-from textmix.core.errors import TextmixError, check_positive
-from textmix.core.plans import Plan
-from textmix.core.shards import ShardInfo
-from textmix.core.streams import STATE_VERSION
+from textmix.definitions import base
+from textmix.engine import specs
+from textmix.engine.blocks import Count
+from textmix.engine.errors import TextmixError, check_positive
+from textmix.engine.plans import Plan
+from textmix.engine.requests import read_request
+from textmix.engine.shards import ShardInfo
+from textmix.engine.streams import STATE_VERSION
 from textmix.loading import lanes as lanes_of
 from textmix.loading import states
 from textmix.loading.lanes import Lane, LaneState
 from textmix.packing import padding
-from textmix.providers import base, batches
+from textmix.providers import batches
 from textmix.providers.mixture import Mixture
 from textmix.providers.task import Task
 
@@ -99,22 +102,22 @@ class Loader:
             raise TextmixError("A Loader needs a seed, the same on every host and every restart.")
         self._provider, self._converter = base.find(name), feature_converter
         options = {"shuffle": shuffle, "use_cached": use_cached, "counting": True}
-        reading = base.request(split, sequence_length, seed, shard_info, num_epochs, **options)
-        host = reading.shard
+        request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
+        host = request.shard
         self._total = host.num_shards if lanes is None else lanes
         _check_layout(batch_size, self._total, host.num_shards)
         self._rows, each = batch_size // self._total, self._total // host.num_shards
         self._own = range(host.index * each, (host.index + 1) * each)
-        self._reading, self._any_host = dataclasses.replace(reading, lanes=each), any_host
+        self._reading, self._any_host = dataclasses.replace(request, lanes=each), any_host
         self._plans = [self._plan(lane) for lane in self._own]
-        if hazards := self._plans[0].hazards:
+        if hazards := self._plans[0].nondeterminism:
             raise TextmixError(f"A Loader could not resume this run. {hazards[0]}")
         schema = self._plans[0].schema
         padding.check_fixed(schema)
-        self._padding = lanes_of.arrays_of(self._plans[0], padding.padding_rows(schema, self._rows))
+        self._padding = specs.to_arrays(schema.spec, padding.padding_rows(schema, self._rows).data)
         given = {
             "name": self._provider.name,
-            "split": reading.split,
+            "split": request.split,
             "sequence_length": dict(sequence_length or {}),
             "batch_size": batch_size,
             "feature_converter": _converter_setting(feature_converter),
@@ -124,7 +127,7 @@ class Loader:
             "lanes": self._total,
             "use_cached": bool(use_cached),
         }
-        facts = {key: fact() for key, fact in self._plans[0].facts.items()}
+        facts = {key: fact() for key, fact in self._plans[0].fingerprints.items()}
         self._settings = json.loads(json.dumps(given | facts, default=int))
         self._sizes = {task: functools.cache(size) for task, size in self._plans[0].sizes.items()}
         self._executor: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "textmix-loader")
@@ -135,10 +138,10 @@ class Loader:
 
     def _plan(self, lane: int, blank: bool = False) -> Plan:
         blank = blank and self._reading.use_cached and batches.is_ready_converter(self._converter)
-        reading = dataclasses.replace(
-            self._reading, shard=ShardInfo(lane, self._total), blank=blank
+        request = dataclasses.replace(
+            self._reading, shard=ShardInfo(lane, self._total), lengths_only=blank
         )
-        return batches.rows_plan(self._provider, reading, self._converter)
+        return batches.rows_plan(self._provider, request, self._converter)
 
     def _lane(self, plan: Plan, state: LaneState | None = None) -> Lane:
         if self._executor is None:
@@ -184,7 +187,7 @@ class Loader:
         if self._step % self._mark_every == 0:
             self._mark()
         arrays = map(np.concatenate, zip(*parts, strict=True))
-        return wire.element_of(self._plans[0].schema.spec, arrays)
+        return specs.nested(self._plans[0].schema.spec, arrays)
 
     def _mark(self) -> None:
         """Remembers this position. The marks thin out evenly as the run grows."""

@@ -8,9 +8,9 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from textmix.core import files
-from textmix.core.errors import TextmixError, choices
-from textmix.core.streams import STATE_VERSION
+from textmix import files
+from textmix.engine.errors import TextmixError, choices
+from textmix.engine.streams import STATE_VERSION
 
 _NAME = re.compile(r"loader-step-(\d+)-lanes-(\d+)-(\d+)-of-(\d+)-at-(\d+)\.json")
 _KEYS = {"format_version", "settings", "step", "lanes"}

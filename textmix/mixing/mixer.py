@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from textmix.core import blocks, seeds, threads
-from textmix.core.blocks import Block
-from textmix.core.shards import ShardInfo
-from textmix.core.streams import Cursor, Opener, State, Stream
+from textmix.engine import blocks, seeds, threads
+from textmix.engine.blocks import Block
+from textmix.engine.shards import ShardInfo
+from textmix.engine.streams import Cursor, Opener, State, Stream
 
 _WINDOW_BYTES = 64 << 20
 

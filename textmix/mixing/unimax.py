@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from textmix.core.errors import TextmixError
+from textmix.engine.errors import TextmixError
 
 
 def unimax_rates(sizes: Mapping[str, float], budget: float, max_epochs: float) -> dict[str, float]:

@@ -8,7 +8,7 @@ packs differently.
 
 import numpy as np
 
-from textmix.core.compiled import compiled
+from textmix.engine.compiled import compiled
 
 _GRADES = 1 << 13  # Lengths are sorted to this precision.
 _TAKEN = 1 << 62

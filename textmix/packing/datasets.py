@@ -1,18 +1,22 @@
 """Trimming, padding and packing for any `tf.data.Dataset` of dicts."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Mapping
 
-import tensorflow as tf
-
-from textmix.core import extending, trimming
-from textmix.core.errors import TextmixError
-from textmix.core.plans import Role, Schema, Transform
+from textmix.engine import trimming
+from textmix.engine.errors import TextmixError
+from textmix.engine.lazy import tf
+from textmix.engine.plans import PaddingSpec, Schema, Transform
+from textmix.engine.recorder import gives_steps
 from textmix.packing import packer, padding
 from textmix.packing.options import Packing
+from textmix.tfdata import extending
 from textmix.vocabularies.feature import Feature
 
 
+@gives_steps
 def trim_dataset(
     dataset: tf.data.Dataset,
     sequence_length: trimming.Lengths | None,
@@ -28,6 +32,7 @@ def trim_dataset(
     return extending.extend(dataset, steps)
 
 
+@gives_steps
 def trim_and_pad_dataset(
     dataset: tf.data.Dataset, feature_lengths: trimming.Lengths
 ) -> tf.data.Dataset:
@@ -35,6 +40,7 @@ def trim_and_pad_dataset(
     return extending.extend(dataset, lambda schema: padding.pad_steps(schema, feature_lengths))
 
 
+@gives_steps
 def trim_and_pack_dataset(
     dataset: tf.data.Dataset,
     feature_lengths: Mapping[str, int],
@@ -66,7 +72,7 @@ def trim_and_pack_dataset(
     def steps(schema: Schema) -> list[Transform]:
         roles = dict(schema.roles)
         for key in trimming.leaders(schema, feature_lengths) if pad_id != 0 else ():
-            role = roles.get(key, Role())
+            role = roles.get(key, PaddingSpec())
             fill = role.pad_id if pad_id is None else pad_id
             roles[key] = dataclasses.replace(role, pad_id=fill, strips=pad_id is not None)
         return packer.pack_steps(Schema(schema.spec, roles), feature_lengths, packing or Packing())

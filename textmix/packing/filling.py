@@ -4,13 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 
-from textmix.core import columns, trimming
-from textmix.core.blocks import Block, Count
-from textmix.core.compiled import compiled
-from textmix.core.errors import TextmixError
-from textmix.core.plans import Role, Schema
+from textmix.engine import columns, dtypes, specs, trimming
+from textmix.engine.blocks import Block, Count
+from textmix.engine.compiled import compiled
+from textmix.engine.errors import TextmixError
+from textmix.engine.plans import PaddingSpec, Schema
 from textmix.packing.placing import Placement
 
 
@@ -34,9 +33,9 @@ def _lay_out(
     return targets
 
 
-def filler(spec: tf.TensorSpec, role: Role | None) -> object:
+def filler(spec: specs.TensorSpec, role: PaddingSpec | None) -> object:
     """Returns the value that pads a feature."""
-    if spec.dtype == tf.string:
+    if spec.dtype == dtypes.string:
         return b""
     return role.pad_id if role and spec.dtype.is_integer else 0
 
@@ -53,17 +52,20 @@ class Filler:
         spec, roles = {}, dict(schema.roles)
         for key, length in lengths.items():
             old = trimming.sequence_spec(schema, key, "Packing")
-            if not isinstance(old, tf.TensorSpec) or not old.shape[1:].is_fully_defined():
+            if not specs.is_dense(old) or None in old.shape[1:]:
                 raise TextmixError(
                     f"To pack {key!r}, its dimensions after the first must be fixed, but it is "
                     f"{old}. Use tf.ensure_shape in the step that makes it."
                 )
-            spec[key] = tf.TensorSpec([length, *old.shape[1:]], old.dtype)
+            spec[key] = specs.dense([length, *old.shape[1:]], old.dtype)
         for key in self.leaders:
             for name in (f"{key}_segment_ids", f"{key}_positions"):
                 if name in lengths:
                     raise TextmixError(f"Cannot pack {name!r}: the examples are packed already.")
-                spec[name], roles[name] = tf.TensorSpec([lengths[key]], tf.int32), Role(0, False)
+                spec[name], roles[name] = (
+                    specs.dense([lengths[key]], dtypes.int32),
+                    PaddingSpec(0, False),
+                )
         self.schema = Schema(spec, roles)
 
     def sizes(self, block: Block) -> np.ndarray:

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 import numpy as np
-import tensorflow as tf
 
-from textmix.core import columns, seeds, trimming
-from textmix.core.blocks import KEY, Block, Count
-from textmix.core.errors import TextmixError
-from textmix.core.plans import Role, Schema, Step
+from textmix.engine import columns, seeds, specs, trimming
+from textmix.engine.blocks import KEY, Block, Count
+from textmix.engine.errors import TextmixError
+from textmix.engine.plans import PaddingSpec, Schema, Step
 from textmix.packing.options import Packing, splits, truncates
 
 
@@ -16,12 +15,12 @@ def strip_step(schema: Schema, keys: list[str]) -> Step:
     """Returns the step that removes the pad ids with which token features end."""
     spec, roles, pads = dict(schema.spec), dict(schema.roles), {}
     for key in keys:
-        role = roles.get(key, Role())
-        if role.strips and spec[key].dtype.is_integer and spec[key].shape.rank == 1:
+        role = roles.get(key, PaddingSpec())
+        if role.strips and spec[key].dtype.is_integer and spec[key].rank == 1:
             pads[key] = role.pad_id
             for name in (key, *schema.followers(key)):
-                spec[name] = tf.TensorSpec([None, *spec[name].shape[1:]], spec[name].dtype)
-        roles[key] = Role(role.pad_id, False, role.aligned_with)
+                spec[name] = specs.dense([None, *spec[name].shape[1:]], spec[name].dtype)
+        roles[key] = PaddingSpec(role.pad_id, False, role.aligned_with)
 
     def run(block: Block) -> Block:
         found = block.features

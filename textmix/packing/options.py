@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from textmix.core.errors import TextmixError, check_positive, choices
+from textmix.engine.errors import TextmixError, check_positive, choices
 
 STRATEGIES = ("best_fit", "in_order", "concat")
 _OVERFLOWS = ("truncate", "split", "drop", "error")

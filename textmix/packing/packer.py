@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from textmix.core import blocks, columns, plans, streams, threads, trimming, wire
-from textmix.core.blocks import Block
-from textmix.core.errors import TextmixError, check_positive
-from textmix.core.plans import Schema, Stage, Step, Transform
-from textmix.core.streams import Cursor, Opener, State, Stream
+from textmix.engine import blocks, columns, plans, specs, streams, threads, trimming
+from textmix.engine.blocks import Block
+from textmix.engine.errors import TextmixError, check_positive
+from textmix.engine.plans import Schema, Stage, Step, Transform
+from textmix.engine.streams import Cursor, Opener, State, Stream
 from textmix.packing import fitting, padding, placing
 from textmix.packing.filling import Filler
 from textmix.packing.options import Packing
@@ -82,7 +82,7 @@ class _Packer:
             jobs = self._in_sequence(cursor, skip) if ordered else self._by_window(cursor)
             yield from threads.in_parallel(jobs, threads.lookahead(share))
             for block, after in cursor.ending():
-                yield block.with_data(wire.empty(self._fill.schema.spec)), [after, 0]
+                yield block.with_data(specs.empty(self._fill.schema.spec)), [after, 0]
 
         return stream
 

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 from absl import logging
 
-from textmix.core import blocks, columns, streams, trimming, wire
-from textmix.core.blocks import Block, Count
-from textmix.core.errors import TextmixError
-from textmix.core.plans import Schema, Stage, Step, Transform
-from textmix.core.streams import Cursor, Opener, State, Stream
+from textmix.engine import blocks, columns, specs, streams, trimming
+from textmix.engine.blocks import Block, Count
+from textmix.engine.errors import TextmixError
+from textmix.engine.plans import Schema, Stage, Step, Transform
+from textmix.engine.streams import Cursor, Opener, State, Stream
 from textmix.packing.filling import filler
 
 _PADDED_VALUES = 1 << 20  # Padding inflates short examples, so blocks are cut to this first.
@@ -56,9 +55,9 @@ def pad_steps(schema: Schema, lengths: trimming.Lengths) -> list[Transform]:
     trim = trimming.trim_step(schema, lengths, counted=True)
     spec, shapes = dict(trim.schema.spec), {}
     for key, length in trimming.with_followers(schema, lengths).items():
-        limits, known = trimming.limits_of(key, length), spec[key].shape.as_list()
+        limits, known = trimming.limits_of(key, length), list(spec[key].shape)
         shapes[key] = [n or known[axis] for axis, n in enumerate(limits)] + known[len(limits) :]
-        spec[key] = tf.TensorSpec(shapes[key], spec[key].dtype)
+        spec[key] = specs.dense(shapes[key], spec[key].dtype)
     leaders = trimming.leaders(schema, lengths)
     pads = {key: filler(spec[key], schema.roles.get(key)) for key in shapes}
 
@@ -77,11 +76,11 @@ def padding_rows(schema: Schema, count: int) -> Block:
 
     def rows_of(spec: Any, role: Any = None) -> pa.Array:
         found = [
-            wire.receive(leaf, [np.full([count, *leaf.shape], filler(leaf, role), kind)])
-            for leaf in wire.leaves(spec)
-            for kind in [leaf.dtype.as_numpy_dtype]
+            columns.from_dense(np.full(shape, filler(leaf, role), leaf.dtype.stored))
+            for leaf in specs.leaves(spec)
+            for shape in [(count, *(size or 0 for size in leaf.shape))]
         ]
-        return wire.assemble(spec, iter(found), count)
+        return specs.assemble(spec, iter(found), count)
 
     features = schema.features("Batching")
     found = {key: rows_of(spec, schema.roles.get(key)) for key, spec in features.items()}
@@ -90,7 +89,7 @@ def padding_rows(schema: Schema, count: int) -> Block:
 
 def check_fixed(schema: Schema) -> None:
     for key, spec in schema.features("Batching").items():
-        if not all(map(wire.is_fixed, wire.leaves(spec))):
+        if not all(map(specs.is_fixed, specs.leaves(spec))):
             raise TextmixError(
                 f"Batches need fixed shapes, but {key!r} is {spec}. Give it a length and use a "
                 "converter that packs or pads it, or set its shape with tf.ensure_shape."

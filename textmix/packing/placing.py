@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from textmix.core.compiled import compiled
+from textmix.engine.compiled import compiled
 from textmix.packing.best_fit import best_rows
 
 

@@ -1,5 +1,7 @@
 """Turns a list of messages into tokens and a loss mask."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -7,13 +9,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 
-from textmix.core import columns, extending
-from textmix.core.blocks import Block
-from textmix.core.errors import TextmixError, choices
-from textmix.core.plans import Schema, Step
+from textmix.engine import columns, dtypes, specs
+from textmix.engine.blocks import Block
+from textmix.engine.dtypes import dtype_of
+from textmix.engine.errors import TextmixError, choices
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Schema, Step
+from textmix.engine.recorder import gives_steps
 from textmix.preprocessors.roles import Features, with_roles
+from textmix.tfdata import extending
 from textmix.vocabularies.base import Vocabulary
 from textmix.vocabularies.huggingface import HuggingFaceVocabulary
 from textmix.vocabularies.sentencepiece import SentencePieceVocabulary
@@ -139,7 +144,7 @@ def _check_messages(schema: Schema, field: str, keys: Sequence[str]) -> None:
             raise TextmixError(
                 f"chat: messages lack {key!r}. {hint} Pass role_key and content_key."
             )
-        if getattr(spec[key], "dtype", None) != tf.string or spec[key].shape.rank != 1:
+        if getattr(spec[key], "dtype", None) != dtypes.string or spec[key].rank != 1:
             raise TextmixError(f"chat needs one string as each message's {key!r}: {spec[key]}.")
 
 
@@ -153,6 +158,7 @@ def _mask_of(features: Features) -> str:
     return masks[0]
 
 
+@gives_steps
 def chat(
     dataset: tf.data.Dataset,
     output_features: Features,
@@ -189,7 +195,7 @@ def chat(
         [loss_roles] if isinstance(loss_roles, str) else loss_roles,
     )
     form = _Format.of(feature.vocabulary, roles, learned, start)
-    dtypes = {name: output_features[name].dtype for name in (key, mask_key)}
+    dtypes = {name: dtype_of(output_features[name]) for name in (key, mask_key)}
     eos = feature.vocabulary.eos_id if feature.add_eos else None
 
     def run(block: Block) -> Block:
@@ -201,7 +207,7 @@ def chat(
             last = np.append(-1, columns.to_numpy(columns.values(made[0])))[np.cumsum(lengths)]
             lengths = lengths - ((last == eos) & (lengths > 0))
         for (name, dtype), column in zip(dtypes.items(), made, strict=True):
-            kind = pa.from_numpy_dtype(dtype.as_numpy_dtype)
+            kind = pa.from_numpy_dtype(dtype.numpy)
             found[name] = columns.rows(
                 columns.values(columns.cut(column, lengths)).cast(kind), lengths
             )
@@ -210,7 +216,7 @@ def chat(
     def steps(schema: Schema) -> list[Step]:
         _check_messages(schema, messages_key, [role_key, content_key])
         spec = {name: each for name, each in schema.spec.items() if name != messages_key}
-        spec |= {name: tf.TensorSpec([None], dtype) for name, dtype in dtypes.items()}
+        spec |= {name: specs.dense([None], dtype) for name, dtype in dtypes.items()}
         return [Step("chat", with_roles(schema.with_spec(spec), output_features), run)]
 
     return extending.extend(dataset, steps)

@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from textmix.core import columns, seeds, trimming
-from textmix.core.blocks import KEY, Block, Count
-from textmix.core.errors import TextmixError, check_positive, choices
-from textmix.core.plans import Schema, Stage, Step
-from textmix.core.streams import Cursor, Opener, State, Stream
+from textmix.engine import columns, seeds, specs, trimming
+from textmix.engine.blocks import KEY, Block, Count
+from textmix.engine.errors import TextmixError, check_positive, choices
+from textmix.engine.plans import Schema, Stage, Step
+from textmix.engine.streams import Cursor, Opener, State, Stream
 from textmix.preprocessors.roles import Features
 from textmix.vocabularies.base import Vocabulary
 
@@ -48,13 +47,13 @@ def room(features: Features, lengths: Mapping[str, Any] | None, key: str, user: 
     return int(length) - features[key].add_eos
 
 
-def token_spec(schema: Schema, user: str) -> tf.TensorSpec:
+def token_spec(schema: Schema, user: str) -> specs.TensorSpec:
     spec = trimming.sequence_spec(schema, "targets", user)
-    if not spec.dtype.is_integer or spec.shape.rank != 1:
+    if not spec.dtype.is_integer or spec.rank != 1:
         raise TextmixError(
             f"{user} needs 'targets' to be a vector of tokens, not {spec}. Put it after tokenize."
         )
-    return tf.TensorSpec([None], spec.dtype)
+    return specs.dense([None], spec.dtype)
 
 
 def without_inputs(block: Block) -> Block:

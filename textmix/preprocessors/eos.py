@@ -1,18 +1,22 @@
 """Ends features with the vocabulary's EOS token."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 
-from textmix.core import columns, extending, trimming
-from textmix.core.blocks import Block
-from textmix.core.errors import TextmixError
-from textmix.core.plans import Schema, Step
+from textmix.engine import columns, specs, trimming
+from textmix.engine.blocks import Block
+from textmix.engine.errors import TextmixError
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Schema, Step
+from textmix.engine.recorder import gives_steps
 from textmix.preprocessors import roles
 from textmix.preprocessors.roles import Features
+from textmix.tfdata import extending
 
 APPEND_EOS = "append_eos"
 
@@ -27,13 +31,13 @@ def _appended(column: pa.Array, eos_id: int) -> pa.Array:
     inner = columns.values(column)
     if pa.types.is_large_list(inner.type):
         return columns.rows(_appended(inner, eos_id), columns.lengths(column))
-    ends = np.full(len(column), eos_id, inner.type.to_pandas_dtype())
+    ends = np.full(len(column), eos_id, columns.numpy_type(inner.type))
     return columns.join(column, columns.rows(ends, np.ones(len(column), np.int64)))
 
 
 def _limits(schema: Schema, key: str, length: trimming.Length) -> list[int | None]:
     """Returns a limit for each dimension. A single length is that of the rows that get EOS."""
-    spare = [None] * trimming.sequence_spec(schema, key, APPEND_EOS).shape.rank
+    spare = [None] * trimming.sequence_spec(schema, key, APPEND_EOS).rank
     if isinstance(length, Sequence):
         return [*length, *spare[len(length) :]]
     return [*spare[1:], length]
@@ -59,9 +63,9 @@ def append_steps(schema: Schema, features: Features) -> list[Step]:
                 "one, or use Feature(..., add_eos=False)."
             )
         for name in (key, *schema.followers(key)):
-            *outer, last = trimming.sequence_spec(schema, name, APPEND_EOS).shape.as_list()
-            fixed = last is not None and name == key and isinstance(spec[key], tf.TensorSpec)
-            spec[name] = trimming.resized_spec(spec[name], [*outer, last + 1 if fixed else None])
+            *outer, last = trimming.sequence_spec(schema, name, APPEND_EOS).shape
+            fixed = last is not None and name == key and specs.is_dense(spec[key])
+            spec[name] = spec[name].with_shape([*outer, last + 1 if fixed else None])
 
     def run(block: Block) -> Block:
         found = block.features
@@ -74,18 +78,19 @@ def append_steps(schema: Schema, features: Features) -> list[Step]:
     def in_graph(example: dict[str, Any]) -> dict[str, Any]:
         found = dict(example)
         for key, eos_id in eos_ids.items():
-            found[key] = tf.concat([found[key], tf.constant([eos_id], spec[key].dtype)], 0)
+            found[key] = tf.concat([found[key], tf.constant([eos_id], found[key].dtype)], 0)
             for name in schema.followers(key):
-                last = tf.concat([tf.zeros(1, spec[name].dtype), found[name]], 0)[-1:]
+                last = tf.concat([tf.zeros(1, found[name].dtype), found[name]], 0)[-1:]
                 missing = tf.size(found[key]) - tf.size(found[name])
                 found[name] = tf.concat([found[name], last[:missing]], 0)
         return found
 
-    flat = all(spec[key].shape.rank == 1 for key in eos_ids)
+    flat = all(spec[key].rank == 1 for key in eos_ids)
     graph = (lambda dataset: dataset.map(in_graph)) if flat else None
     return [Step(APPEND_EOS, schema.with_spec(spec), run, graph=graph)] if eos_ids else []
 
 
+@gives_steps
 def append_eos(dataset: tf.data.Dataset, output_features: Features) -> tf.data.Dataset:
     """Appends EOS to each output feature that has `add_eos`. Later trimming may cut it off.
 
@@ -94,6 +99,7 @@ def append_eos(dataset: tf.data.Dataset, output_features: Features) -> tf.data.D
     return append_eos_after_trim(dataset, output_features)
 
 
+@gives_steps
 def append_eos_after_trim(
     dataset: tf.data.Dataset,
     output_features: Features,

@@ -1,17 +1,22 @@
 """Preprocessors that go by the lengths of features."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from textmix.core import columns, extending, trimming
-from textmix.core.blocks import Block, Count
-from textmix.core.errors import TextmixError
-from textmix.core.plans import Schema, Step
+from textmix.engine import columns, trimming
+from textmix.engine.blocks import Block, Count
+from textmix.engine.errors import TextmixError
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Schema, Step
+from textmix.engine.recorder import gives_steps
+from textmix.tfdata import extending
 
 
+@gives_steps
 def truncate_inputs_left(
     dataset: tf.data.Dataset, sequence_length: trimming.Lengths | None
 ) -> tf.data.Dataset:
@@ -25,6 +30,7 @@ def truncate_inputs_left(
     return extending.extend(dataset, steps)
 
 
+@gives_steps
 def filter_by_length(
     dataset: tf.data.Dataset,
     *,

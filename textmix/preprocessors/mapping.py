@@ -1,16 +1,21 @@
 """Makes a preprocessor from a function of one example."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
+from textmix import tfdata
+from textmix.engine import recorder, seeds, tf_private
+from textmix.engine.errors import check_positive
+from textmix.engine.functions import function_name
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Schema, Step
+from textmix.tfdata import extending
 
-from textmix.core import extending, mapping, seeds
-from textmix.core.errors import check_positive
-from textmix.core.functions import function_name
-from textmix.core.plans import Schema, Step
+_AUTOTUNE = -1  # The value of `tf.data.AUTOTUNE`.
 
 
 def _in_tf_data(
@@ -20,7 +25,9 @@ def _in_tf_data(
         return dataset.map(fn, num_parallel_calls=parallel)
 
     def seeded(index: tf.Tensor, element: Any) -> Any:
-        return mapping.call(fn, element, mapping.seeds_in_graph(seed, index, [num_seeds, 2]))
+        return tfdata.mapping.call(
+            fn, element, tfdata.mapping.seeds_in_graph(seed, index, [num_seeds, 2])
+        )
 
     return dataset.enumerate().map(seeded, num_parallel_calls=parallel)
 
@@ -29,7 +36,7 @@ def map_over_dataset(
     fn: Callable[..., Any] | None = None,
     *,
     num_seeds: int | None = None,
-    num_parallel_calls: int | None = tf.data.AUTOTUNE,
+    num_parallel_calls: int | None = _AUTOTUNE,
     batched: bool = False,
 ) -> Callable[..., Any]:
     """Decorates a TensorFlow function of one example, so that it takes and returns a dataset.
@@ -60,7 +67,7 @@ def map_over_dataset(
         @tf.autograph.experimental.do_not_convert
         def bound(*parts: Any, **drawn: Any) -> Any:
             example = parts if type(dataset.element_spec) is tuple else parts[0]
-            return mapping.converted(function)(example, *args, **kwargs, **drawn)
+            return tf_private.with_autograph(function)(example, *args, **kwargs, **drawn)
 
         def in_tf_data(source: tf.data.Dataset) -> tf.data.Dataset:
             return _in_tf_data(source, bound, count, seed, num_parallel_calls)
@@ -68,15 +75,13 @@ def map_over_dataset(
         def in_graph(source: tf.data.Dataset) -> tf.data.Dataset:
             if not batched:
                 return in_tf_data(source)
-            return mapping.over_batches(source, bound, count, seed)
+            return tfdata.mapping.over_batches(source, bound, count, seed)
 
         def steps(schema: Schema) -> list[Step]:
-            step = mapping.map_step(bound, schema, count, batched, seed)
+            step = tfdata.mapping.map_step(bound, schema, count, batched, seed)
             return [dataclasses.replace(step, name=function_name(function), graph=in_graph)]
 
-        plan = getattr(dataset, "textmix_plan", None)
-        ours = isinstance(dataset, extending.Recorder) or (plan and plan.batch_size is None)
-        if batched or (ours and num_parallel_calls not in (None, 1)):
+        if batched or (extending.is_planned(dataset) and num_parallel_calls not in (None, 1)):
             return extending.extend(dataset, steps)
         return in_tf_data(dataset)
 
@@ -95,4 +100,6 @@ def set_preprocessor_seed(
             return preprocessor_fn(*args, **kwargs)
 
     seeded.textmix_options = seed  # type: ignore[attr-defined]
+    if recorder.is_marked(preprocessor_fn):
+        recorder.gives_steps(seeded)
     return preprocessor_fn if seed is None else seeded

@@ -1,18 +1,22 @@
 """The pretraining objectives that treat each document on its own."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 
-from textmix.core import columns, extending, seeds
-from textmix.core.blocks import Block
-from textmix.core.errors import TextmixError
-from textmix.core.plans import Schema, Step
+from textmix.engine import columns, seeds
+from textmix.engine.blocks import Block
+from textmix.engine.errors import TextmixError
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Schema, Step
+from textmix.engine.recorder import gives_steps
 from textmix.preprocessors import documents, roles
 from textmix.preprocessors.roles import Features
+from textmix.tfdata import extending
 from textmix.vocabularies.base import Vocabulary
 
 _PAIR = ("inputs", "targets")
@@ -54,6 +58,7 @@ def _over_pieces(
     return extending.extend(dataset, steps)
 
 
+@gives_steps
 def prefix_lm(
     dataset: tf.data.Dataset, sequence_length: Mapping[str, int] | None, output_features: Features
 ) -> tf.data.Dataset:
@@ -81,6 +86,7 @@ def prefix_lm(
     return _over_pieces(dataset, output_features, "prefix_lm", _PAIR, max(before, after), make)
 
 
+@gives_steps
 def masked_lm(
     dataset: tf.data.Dataset,
     output_features: Features,
@@ -119,6 +125,7 @@ def masked_lm(
     return extending.extend(dataset, steps)
 
 
+@gives_steps
 def fill_in_the_middle(
     dataset: tf.data.Dataset,
     sequence_length: Mapping[str, int] | None,
@@ -156,7 +163,7 @@ def fill_in_the_middle(
     def make(block: Block) -> dict[str, pa.Array]:
         lengths = columns.lengths(tokens := block["targets"])
         draws = documents.draws(block, np.full(len(block), 4), seed).reshape(-1, 4).T
-        changed, kind = draws[0] < rate, tokens.type.value_type.to_pandas_dtype()
+        changed, kind = draws[0] < rate, columns.numpy_type(tokens.type.value_type)
         start, end = np.sort((draws[2:] * (lengths + 1)).astype(np.int64), axis=0)
         start = np.where(changed & (draws[1] >= suffix_first_rate), start, 0)
         end = np.where(changed, end, lengths)

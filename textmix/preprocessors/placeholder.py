@@ -1,8 +1,10 @@
 """The mark in a task's preprocessors up to which it is cached."""
 
+from __future__ import annotations
+
 import dataclasses
 
-import tensorflow as tf
+from textmix.engine.lazy import tf
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,20 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
-import tensorflow as tf
-
-from textmix.core import mapping
-from textmix.core.plans import Role, Schema, Step
+from textmix import tfdata
+from textmix.engine import dtypes, specs
+from textmix.engine.dtypes import dtype_of
+from textmix.engine.lazy import tf
+from textmix.engine.plans import PaddingSpec, Schema, Step
 from textmix.vocabularies.feature import Feature
 
 Features = Mapping[str, Feature]
 
 
-def role_of(feature: Feature) -> Role:
+def role_of(feature: Feature) -> PaddingSpec:
     if feature.aligned_with:
-        return Role(0, False, feature.aligned_with)
+        return PaddingSpec(0, False, feature.aligned_with)
     pad_id, eos_id = feature.vocabulary.pad_id, feature.vocabulary.eos_id
-    return Role(pad_id or 0, strips=pad_id is not None and pad_id != eos_id)
+    return PaddingSpec(pad_id or 0, strips=pad_id is not None and pad_id != eos_id)
 
 
 def with_roles(schema: Schema, features: Features) -> Schema:
@@ -27,14 +28,14 @@ def settle_ranks(schema: Schema, features: Features) -> list[Step]:
     """Returns a step that gives features of unknown rank, as from `tf.py_function`, their rank."""
     shapes = {}
     for key, spec in schema.features("A task").items():
-        if key in features and isinstance(spec, tf.TensorSpec) and spec.shape.rank is None:
-            untokenized = spec.dtype == tf.string != features[key].dtype
+        if key in features and specs.is_dense(spec) and spec.rank is None:
+            untokenized = spec.dtype == dtypes.string != dtype_of(features[key])
             shapes[key] = [None] * (features[key].rank - untokenized)
 
     def check_rank(example: dict[str, Any]) -> dict[str, Any]:
         return example | {key: tf.ensure_shape(example[key], shapes[key]) for key in shapes}
 
-    return [mapping.map_step(check_rank, schema)] if shapes else []
+    return [tfdata.mapping.map_step(check_rank, schema)] if shapes else []
 
 
 def prepared(schema: Schema, features: Features) -> tuple[list[Step], Schema]:

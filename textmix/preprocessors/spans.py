@@ -1,5 +1,7 @@
 """T5's span corruption."""
 
+from __future__ import annotations
+
 import bisect
 import dataclasses
 import math
@@ -9,15 +11,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 
-from textmix.core import columns, extending, seeds
-from textmix.core.blocks import Block
-from textmix.core.compiled import compiled
-from textmix.core.errors import TextmixError, check_positive
-from textmix.core.plans import Schema, Step, Transform
+from textmix.engine import columns, seeds
+from textmix.engine.blocks import Block
+from textmix.engine.compiled import compiled
+from textmix.engine.errors import TextmixError, check_positive
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Schema, Step, Transform
+from textmix.engine.recorder import gives_steps
 from textmix.preprocessors import documents, roles
 from textmix.preprocessors.roles import Features
+from textmix.tfdata import extending
 
 _NAME = "span_corruption"
 
@@ -84,6 +88,7 @@ def _corrupted(block: Block, noise: _Noise, top: int, seed: int) -> dict[str, pa
     }
 
 
+@gives_steps
 def span_corruption(
     dataset: tf.data.Dataset,
     sequence_length: Mapping[str, int] | None,

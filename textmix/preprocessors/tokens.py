@@ -1,30 +1,36 @@
 """Turns text into tokens."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import pyarrow as pa
-import tensorflow as tf
 
-from textmix.core import columns, extending, mapping
-from textmix.core.blocks import Block
-from textmix.core.plans import Schema, Step
+from textmix import tfdata
+from textmix.engine import columns, dtypes, specs
+from textmix.engine.blocks import Block
+from textmix.engine.dtypes import DType, dtype_of
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Schema, Step
+from textmix.engine.recorder import gives_steps
 from textmix.preprocessors import eos, roles
 from textmix.preprocessors.roles import Features
+from textmix.tfdata import extending
 from textmix.vocabularies.feature import Feature
 from textmix.vocabularies.passthrough import PassThroughVocabulary
 
 TOKENIZE = "tokenize"
 
 
-def _dtype(feature: Feature) -> tf.DType:
-    return feature.dtype if feature.dtype.is_integer else tf.int32
+def _dtype(feature: Feature) -> DType:
+    return dtype_of(feature) if dtype_of(feature).is_integer else dtypes.int32
 
 
 def _encoded(column: pa.Array, feature: Feature) -> pa.Array:
     if pa.types.is_large_list(column.type):
         return columns.rows(_encoded(columns.values(column), feature), columns.lengths(column))
     tokens = feature.vocabulary._encode_block(column)
-    kind = pa.from_numpy_dtype(_dtype(feature).as_numpy_dtype)
+    kind = pa.from_numpy_dtype(_dtype(feature).numpy)
     return tokens if kind == tokens.type.value_type else tokens.cast(pa.large_list(kind))
 
 
@@ -33,7 +39,7 @@ def _text_step(schema: Schema, texts: Features, copies: dict[str, str]) -> Step:
     spec |= {copy: spec[key] for copy, key in copies.items()}
     for key, feature in texts.items():
         shape = [*spec[key].shape, None]
-        kind = tf.TensorSpec if len(shape) == 1 else tf.RaggedTensorSpec
+        kind = specs.dense if len(shape) == 1 else specs.ragged
         spec[key] = kind(shape, _dtype(feature))
 
     def run(block: Block) -> Block:
@@ -42,12 +48,15 @@ def _text_step(schema: Schema, texts: Features, copies: dict[str, str]) -> Step:
         return block.with_features(old | {copy: old[key] for copy, key in copies.items()} | new)
 
     def in_graph(old: dict[str, Any]) -> dict[str, Any]:
-        new = {k: tf.cast(f.vocabulary._encode_graph(old[k]), _dtype(f)) for k, f in texts.items()}
+        new = {
+            k: tf.cast(f.vocabulary._encode_graph(old[k]), _dtype(f).name) for k, f in texts.items()
+        }
         return old | {copy: old[key] for copy, key in copies.items()} | new
 
     return Step(TOKENIZE, schema.with_spec(spec), run, graph=lambda dataset: dataset.map(in_graph))
 
 
+@gives_steps
 def tokenize(
     dataset: tf.data.Dataset,
     output_features: Features,
@@ -67,7 +76,7 @@ def tokenize(
         found, schema = roles.prepared(schema, output_features)
         own = {k: f for k, f in output_features.items() if k in schema.spec and not f.aligned_with}
         coded = {k: f for k, f in own.items() if type(f.vocabulary) is not PassThroughVocabulary}
-        texts = {k: f for k, f in coded.items() if schema.spec[k].dtype == tf.string}
+        texts = {k: f for k, f in coded.items() if schema.spec[k].dtype == dtypes.string}
         copies = {f"{key}_pretokenized": key for key in own if copy_pretokenized}
         found.append(_text_step(schema, texts, copies))
         # A user's vocabulary may encode what is not text. For ours, such values are tokens.
@@ -81,12 +90,13 @@ def tokenize(
             return example | {key: others[key].encode_tf(example[key]) for key in others}
 
         if others:
-            found.append(mapping.map_step(encode, found[-1].schema))
+            found.append(tfdata.mapping.map_step(encode, found[-1].schema))
         return found + (eos.append_steps(found[-1].schema, output_features) if with_eos else [])
 
     return extending.extend(dataset, steps)
 
 
+@gives_steps
 def tokenize_and_append_eos(
     dataset: tf.data.Dataset, output_features: Features, copy_pretokenized: bool = True
 ) -> tf.data.Dataset:

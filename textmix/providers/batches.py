@@ -1,28 +1,31 @@
 """The main call: from a name to examples, model features or batches."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import tensorflow as tf
-
-from textmix.converters.base import FeatureConverter
+from textmix import service as services
+from textmix import tfdata
+from textmix.converters.base import FeatureConverter, is_ready, marked
 from textmix.converters.rows import RowConverter
-from textmix.core import bridge, extending
-from textmix.core.errors import TextmixError, check_positive
-from textmix.core.plans import Plan
-from textmix.core.shards import ShardInfo
+from textmix.definitions import base
+from textmix.engine.errors import TextmixError, check_positive
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Plan
+from textmix.engine.requests import ReadRequest, read_request
+from textmix.engine.shards import ShardInfo
 from textmix.packing import packer, padding
 from textmix.packing.options import Packing, truncates
-from textmix.providers import base
+from textmix.planning import provider_plan
 from textmix.providers.mixture import Mixture
-from textmix.providers.service import check_request
 from textmix.providers.task import Task
-from textmix.sources.passes import Reading
+from textmix.tfdata import extending
 
 
 def is_ready_converter(converter: FeatureConverter | None) -> bool:
-    return converter is None or type(converter).__module__.startswith("textmix.")
+    return converter is None or is_ready(converter)
 
 
 def _packed(plan: Plan, provider: Any, lengths: Mapping[str, int]) -> Plan:
@@ -33,7 +36,7 @@ def _packed(plan: Plan, provider: Any, lengths: Mapping[str, int]) -> Plan:
     return plan.then(*packer.pack_steps(plan.schema, own, Packing()))
 
 
-def rows_plan(provider: Any, reading: Reading, converter: FeatureConverter | None) -> Plan:
+def rows_plan(provider: Any, request: ReadRequest, converter: FeatureConverter | None) -> Plan:
     """Returns the plan of a provider's model features, or else of its own features, packed."""
     if converter is not None and not isinstance(converter, FeatureConverter):
         raise TextmixError(
@@ -47,25 +50,27 @@ def rows_plan(provider: Any, reading: Reading, converter: FeatureConverter | Non
         keep = list(getattr(converter, "_passthrough_features", ()))
     packing = getattr(converter, "_packing", None)
     whole = packing is not None and not truncates(packing)
-    trims = reading.trims and not whole
-    plan = base.plan_for(
-        provider, dataclasses.replace(reading, keep=keep, trims=trims, whole=whole)
+    trims = request.trims and not whole
+    plan = provider_plan.plan_for(
+        provider, dataclasses.replace(request, keep=keep, trims=trims, keep_overlong=whole)
     )
-    lengths = reading.sequence_length
+    lengths: Any = request.sequence_length
     try:
         if converter is None:
             return _packed(plan, provider, lengths or {})
-        return extending.through(plan, lambda dataset: converter(dataset, lengths))  # type: ignore[arg-type]
+        return extending.apply_dataset_fn(
+            plan, marked(lambda dataset: converter(dataset, lengths), converter)
+        )
     except TextmixError as error:
         raise TextmixError(plan.label + str(error)) from error
 
 
 def batched(plan: Plan, batch_size: int | None, drop_remainder: bool) -> tf.data.Dataset:
     if batch_size is None:
-        return bridge.as_dataset(plan)
+        return tfdata.bridge.as_dataset(plan)
     check_positive("batch_size", batch_size)
     plan = plan.then(padding.batch_stage(plan.schema, batch_size, drop_remainder))
-    return bridge.as_dataset(dataclasses.replace(plan, batch_size=batch_size))
+    return tfdata.bridge.as_dataset(dataclasses.replace(plan, batch_size=batch_size))
 
 
 def get_dataset(
@@ -103,10 +108,10 @@ def get_dataset(
     """
     provider = base.find(name)
     options = {"use_cached": use_cached, "shuffle": shuffle}
-    reading = base.request(split, sequence_length, seed, shard_info, num_epochs, **options)
+    request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
     if service is not None:
-        reading = dataclasses.replace(reading, service=service)
-        check_request(provider, reading)
+        request = dataclasses.replace(request, service=service)
+        services.jobs.check_request(provider, request)
     if feature_converter is None and batch_size is None:
-        return bridge.as_dataset(base.plan_for(provider, reading))
-    return batched(rows_plan(provider, reading, feature_converter), batch_size, drop_remainder)
+        return tfdata.bridge.as_dataset(provider_plan.plan_for(provider, request))
+    return batched(rows_plan(provider, request, feature_converter), batch_size, drop_remainder)

@@ -5,11 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from textmix.core import extending, files, fingerprints
-from textmix.core.errors import TextmixError, check_positive, choices
+from textmix import files, fingerprints
+from textmix.engine.errors import TextmixError, check_positive, choices
 from textmix.preprocessors.mapping import map_over_dataset
 from textmix.sources.base import DataSource
 from textmix.sources.function import FunctionDataSource
+from textmix.tfdata import extending
 from textmix.vocabularies.base import whole_number
 
 Preprocessors = Iterable[Callable[[tf.data.Dataset], tf.data.Dataset]]

@@ -7,17 +7,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from textmix.core import files, fingerprints
-from textmix.core.errors import TextmixError, check_positive
-from textmix.core.functions import parameters
+from textmix import files, fingerprints
+from textmix.definitions import base
+from textmix.engine.dtypes import dtype_of
+from textmix.engine.errors import TextmixError, check_positive
+from textmix.engine.functions import parameters
+from textmix.engine.requests import ReadRequest
 from textmix.preprocessors.placeholder import CacheDatasetPlaceholder
-from textmix.providers import base
 from textmix.providers.mixture import Mixture
 from textmix.providers.registry import MixtureRegistry, TaskRegistry
 from textmix.providers.task import Task
+from textmix.reading.epochs import EpochPlanner
 from textmix.sources.base import DataSource
 from textmix.sources.function import FunctionDataSource
-from textmix.sources.passes import Pass, Reading
 from textmix.vocabularies.base import Vocabulary
 from textmix.vocabularies.feature import ContinuousFeature, Feature
 
@@ -105,7 +107,7 @@ def mixture_or_task_with_new_vocab(
     def changes(task: Task) -> dict[str, Any]:
         given = task.output_features if new_output_features is None else new_output_features
         old, new = (
-            {key: (feature.dtype.name, feature.rank) for key, feature in features.items()}
+            {key: (dtype_of(feature).name, feature.rank) for key, feature in features.items()}
             for features in (task.output_features, given)
         )
         if validate_features and old != new:
@@ -151,9 +153,9 @@ class TruncatedDatasetProvider(FunctionDataSource):
         dataset = self.child.get_dataset(split=split, shuffle=False, seed=0, shard_info=None)
         return dataset.take(self.split_sizes.get(split, -1))
 
-    def _own_pass(self, reading: Reading) -> Pass:
-        whole = reading.split not in self.split_sizes
-        return self.child._pass(reading) if whole else super()._own_pass(reading)
+    def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
+        whole = request.split not in self.split_sizes
+        return self.child._epochs(request) if whole else super()._own_epochs(request)
 
     def _contents(self, split: str) -> tuple[Sequence[files.File], str]:
         found, rest = self.child._contents(split)

@@ -1,5 +1,7 @@
 """The mixture: tasks and other mixtures, each with a rate."""
 
+from __future__ import annotations
+
 import collections
 import dataclasses
 import math
@@ -7,17 +9,18 @@ import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
-import tensorflow as tf
 from absl import logging
 
-from textmix.core import bridge
-from textmix.core.errors import TextmixError, check_positive, choices
-from textmix.core.plans import Plan
-from textmix.core.shards import ShardInfo
-from textmix.providers import base, blending
-from textmix.providers.base import DatasetProviderBase, SourceInfo
+from textmix import tfdata
+from textmix.definitions import base
+from textmix.definitions.base import DatasetProviderBase, SourceInfo
+from textmix.engine.errors import TextmixError, check_positive, choices
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Plan
+from textmix.engine.requests import ReadRequest, read_request
+from textmix.engine.shards import ShardInfo
+from textmix.planning import mixture_plan, provider_plan
 from textmix.providers.task import Task
-from textmix.sources.passes import Reading
 from textmix.vocabularies.feature import Feature
 
 Rate = float | Callable[[Any], float]
@@ -132,7 +135,7 @@ class Mixture(DatasetProviderBase):
             raise TextmixError(f"Mixture {self.name!r} has no task {name!r}. {hint}")
         return rates[name]
 
-    def _dissolves_in(self, parent: "Mixture") -> bool:
+    def _dissolves_in(self, parent: Mixture) -> bool:
         """Returns whether the parent can mix this mixture's members as its own."""
         methods = ("get_dataset", "get_task_dataset", "get_rate")
         special = len(self._stages) > 1 or self._sample_fn or self._stop_on_empty
@@ -164,13 +167,13 @@ class Mixture(DatasetProviderBase):
         memo[self, start] = {part: rate for part, rate in found.items() if rate}
         return memo[self, start]
 
-    def _schedule(self, reading: Reading) -> dict[int, dict[Any, float]]:
-        present = {task.name for task in self._tasks if blending.has_split(task, reading)}
+    def _schedule(self, request: ReadRequest) -> dict[int, dict[Any, float]]:
+        present = {task.name for task in self._tasks if mixture_plan.has_split(task, request)}
         if not present:
-            base.check_split(self, reading.split)
+            base.check_split(self, request.split)
         if lacking := [task.name for task in self._tasks if task.name not in present]:
             message = "Mixture %r leaves out the tasks that have no split %r: %s."
-            logging.warning(message, self.name, reading.split, ", ".join(lacking))
+            logging.warning(message, self.name, request.split, ", ".join(lacking))
         if base.is_overridden(self, "get_rate"):
             tasks = [task for task in self._tasks if task.name in present]
             own = {task: _checked(self.get_rate(task), task, self.name) for task in tasks}
@@ -180,13 +183,13 @@ class Mixture(DatasetProviderBase):
             found = {start: self._rates(start, present, memo) for start in self._stages}
         if not all(found.values()):
             raise TextmixError(
-                f"Mixture {self.name!r}, split {reading.split!r}: all rates are 0. Raise one."
+                f"Mixture {self.name!r}, split {request.split!r}: all rates are 0. Raise one."
             )
         return found
 
-    def _plan(self, reading: Reading) -> Plan:
-        schedule = reading.once((self, "rates"), lambda: self._schedule(reading))
-        return blending.mixture_plan(self, schedule, reading)
+    def _plan(self, request: ReadRequest) -> Plan:
+        schedule = request.once((self, "rates"), lambda: self._schedule(request))
+        return mixture_plan.mixture_plan(self, schedule, request)
 
     def get_task_dataset(
         self,
@@ -204,9 +207,9 @@ class Mixture(DatasetProviderBase):
     ) -> tf.data.Dataset:
         """Returns one task's examples, as they are mixed. A subclass may change them here."""
         options = {"use_cached": use_cached, "shuffle": shuffle, "trims": trim_output_features}
-        reading = base.request(split, sequence_length, seed, shard_info, num_epochs, **options)
-        plan = base.plan_for(task, dataclasses.replace(reading, keep=output_feature_keys))
-        return bridge.as_dataset(blending.selected(plan, output_feature_keys))
+        request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
+        plan = provider_plan.plan_for(task, dataclasses.replace(request, keep=output_feature_keys))
+        return tfdata.bridge.as_dataset(mixture_plan.selected(plan, output_feature_keys))
 
     def get_dataset(
         self,
@@ -232,9 +235,9 @@ class Mixture(DatasetProviderBase):
         """
         keep = [f"{key}_pretokenized" for key in self.output_features if copy_pretokenized]
         options = {"use_cached": use_cached, "shuffle": shuffle, "trims": trim_output_features}
-        reading = base.request(split, sequence_length, seed, shard_info, num_epochs, **options)
-        reading = dataclasses.replace(reading, keep=[*keep, *(passthrough_features or ())])
-        return bridge.as_dataset(self._plan(reading))
+        request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
+        request = dataclasses.replace(request, keep=[*keep, *(passthrough_features or ())])
+        return tfdata.bridge.as_dataset(self._plan(request))
 
 
 def _checked(rate: Any, member: Any, mixture: str = "") -> float:

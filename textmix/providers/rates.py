@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
-from textmix.core.errors import TextmixError
-from textmix.providers import base, cached, statistics
+from textmix.cache import read as cached
+from textmix.definitions import base
+from textmix.engine.errors import TextmixError
+from textmix.planning import statistics
 from textmix.providers.mixture import Mixture
 from textmix.providers.task import Task
 

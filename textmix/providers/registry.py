@@ -1,14 +1,15 @@
 """The registries, in which tasks and mixtures are found by name."""
 
+from __future__ import annotations
+
 from collections.abc import KeysView, Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
-
-from textmix.core.errors import TextmixError, choices
-from textmix.core.shards import ShardInfo
-from textmix.providers import base
-from textmix.providers.base import DatasetProviderBase, SourceInfo
+from textmix.definitions import base
+from textmix.definitions.base import DatasetProviderBase, SourceInfo
+from textmix.engine.errors import TextmixError, choices
+from textmix.engine.lazy import tf
+from textmix.engine.shards import ShardInfo
 from textmix.providers.mixture import Members, Mixture, Rate
 from textmix.providers.task import Function, Task
 from textmix.sources.base import DataSource

@@ -1,5 +1,7 @@
 """The task: a source, preprocessors and output features."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import functools
@@ -7,19 +9,21 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
-
-from textmix.core import bridge, seeds
-from textmix.core.errors import TextmixError, check_positive, choices
-from textmix.core.functions import add_kwargs_to_transform, function_name, parameters
-from textmix.core.plans import Plan
-from textmix.core.shards import ShardInfo
+from textmix import tfdata
+from textmix.cache import read as cached
+from textmix.definitions import base
+from textmix.definitions.base import DatasetProviderBase, SourceInfo
+from textmix.definitions.pipeline import Preprocessor
+from textmix.engine import seeds
+from textmix.engine.errors import TextmixError, check_positive, choices
+from textmix.engine.functions import add_kwargs_to_transform, function_name, parameters
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Plan
+from textmix.engine.requests import ReadRequest, read_request
+from textmix.engine.shards import ShardInfo
+from textmix.planning import checks, statistics, task_plan
 from textmix.preprocessors.placeholder import CacheDatasetPlaceholder
-from textmix.providers import base, cached, checks, planning, statistics
-from textmix.providers.base import DatasetProviderBase, SourceInfo
-from textmix.providers.pipeline import Preprocessor
 from textmix.sources.base import DataSource
-from textmix.sources.passes import Reading
 from textmix.vocabularies.feature import Feature
 
 Function = Callable[..., Any]
@@ -189,7 +193,7 @@ class Task(DatasetProviderBase):
             return decoded_model_output
         return self._postprocess_fn(decoded_model_output, **postprocess_kwargs)
 
-    def replace(self, **kwargs: Any) -> "Task":
+    def replace(self, **kwargs: Any) -> Task:
         """Returns a task like this one, with some of the constructor's arguments changed."""
         known = {key: getattr(self, f"_{key}") for key in parameters(Task)}
         for key in kwargs.keys() - known.keys():
@@ -236,8 +240,8 @@ class Task(DatasetProviderBase):
         """Applies the preprocessors after the `CacheDatasetPlaceholder`, or all if it has none."""
         return _applied(self._bound(False, sequence_length), dataset, seed)
 
-    def _plan(self, reading: Reading) -> Plan:
-        return planning.task_plan(self, reading)
+    def _plan(self, request: ReadRequest) -> Plan:
+        return task_plan.task_plan(self, request)
 
     def get_dataset(
         self,
@@ -267,11 +271,11 @@ class Task(DatasetProviderBase):
           try_in_mem_cache: Accepted, and changes nothing.
         """
         options = {"use_cached": use_cached, "shuffle": shuffle, "trims": trim_output_features}
-        reading = base.request(split, sequence_length, seed, shard_info, num_epochs, **options)
+        request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
         if shuffle_buffer_size is not None:
             check_positive("shuffle_buffer_size", shuffle_buffer_size)
-            reading = dataclasses.replace(reading, buffer=shuffle_buffer_size)
-        return bridge.as_dataset(self._plan(reading))
+            request = dataclasses.replace(request, buffer=shuffle_buffer_size)
+        return tfdata.bridge.as_dataset(self._plan(request))
 
 
 def _applied(

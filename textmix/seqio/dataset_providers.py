@@ -27,8 +27,10 @@ from textmix import (
     get_subtasks,
 )
 from textmix import get_mixture_or_task as maybe_get_mixture_or_task
-from textmix.providers import base, batches
-from textmix.providers.base import DatasetProviderBase, SourceInfo
+from textmix.definitions import base
+from textmix.definitions.base import DatasetProviderBase, SourceInfo
+from textmix.engine.requests import read_request
+from textmix.providers import batches
 from textmix.providers.registry import DatasetProviderRegistry
 
 __all__ = [
@@ -79,8 +81,8 @@ def get_dataset(
 ) -> tf.data.Dataset:
     """`textmix.get_dataset` with SeqIO's signature. A last short batch is dropped."""
     options = {"use_cached": use_cached, "shuffle": shuffle, "trims": trim_output_features}
-    reading = base.request(
+    request = read_request(
         dataset_split, task_feature_lengths, seed, shard_info, num_epochs, **options
     )
-    plan = batches.rows_plan(base.find(mixture_or_task_name), reading, feature_converter)
+    plan = batches.rows_plan(base.find(mixture_or_task_name), request, feature_converter)
     return batches.batched(plan, batch_size, drop_remainder=True)

@@ -1,1 +1,1 @@
-"""Where examples come from."""
+"""The `DataSource` classes: where examples come from."""

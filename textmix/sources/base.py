@@ -1,18 +1,21 @@
 """The base classes of sources."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
-
-from textmix.core import bridge, files, fingerprints, seeds
-from textmix.core.errors import TextmixError, choices
-from textmix.core.functions import parameters
-from textmix.core.shards import WHOLE, ShardInfo
-from textmix.sources import dealing, foreign, passes
-from textmix.sources.chunks import Listing
-from textmix.sources.passes import Pass, Reading
+from textmix import files, fingerprints, tfdata
+from textmix.engine import seeds
+from textmix.engine.errors import TextmixError, choices
+from textmix.engine.functions import parameters
+from textmix.engine.lazy import tf
+from textmix.engine.requests import ReadRequest
+from textmix.engine.shards import WHOLE, ShardInfo
+from textmix.reading import epochs, sharding
+from textmix.reading.chunks import Listing
+from textmix.reading.epochs import EpochPlanner
 
 
 class DataSource(abc.ABC):
@@ -86,19 +89,19 @@ class DataSource(abc.ABC):
             hint = choices(split, self.splits, "splits")
             raise TextmixError(f"There is no split {str(split)!r}. {hint}")
 
-    def _pass(self, reading: Reading) -> Pass:
+    def _epochs(self, request: ReadRequest) -> EpochPlanner:
         """Returns how the engine reads one epoch."""
-        offered = {"sequence_length": reading.sequence_length, "use_cached": False, "num_epochs": 1}
+        offered = {"sequence_length": request.sequence_length, "use_cached": False, "num_epochs": 1}
         taken = parameters(self.get_dataset)
         options: dict[str, Any] = {key: value for key, value in offered.items() if key in taken}
 
         def make(shuffle: bool, seed: int) -> tf.data.Dataset:
-            shard = None if reading.shard == WHOLE else reading.shard
+            shard = None if request.shard == WHOLE else request.shard
             return self.get_dataset(
-                split=reading.split, shuffle=shuffle, seed=seed, shard_info=shard, **options
+                split=request.split, shuffle=shuffle, seed=seed, shard_info=shard, **options
             )
 
-        return foreign.source_pass(make, reading, shards_itself=True)
+        return tfdata.tf_dataset.source_epochs(make, request, shards_itself=True)
 
     def _listing(self, split: str) -> Listing | None:
         """Returns the split's chunks, or None if its data comes as a `tf.data.Dataset`."""
@@ -112,7 +115,7 @@ class DataSource(abc.ABC):
         """Returns the files that hold a split, and a digest of all else that decides its data."""
         if listing := self._listing(split):
             return listing.files, listing.identity
-        found, constants = foreign.contents(self._plain(split))
+        found, constants = tfdata.tf_dataset.contents(self._plain(split))
         return found, fingerprints.digest([self._identity(split), constants])
 
     def _plain(self, split: str) -> tf.data.Dataset:
@@ -124,15 +127,15 @@ class EngineSource(DataSource):
     """A source of ours, whose `get_dataset` is the engine reading `_own_pass`."""
 
     @abc.abstractmethod
-    def _own_pass(self, reading: Reading) -> Pass:
+    def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
         """Returns how the engine reads one epoch."""
 
     def _is_overridden(self) -> bool:
         return type(self).get_dataset is not EngineSource.get_dataset
 
-    def _pass(self, reading: Reading) -> Pass:
-        self._check_split(reading.split)
-        return super()._pass(reading) if self._is_overridden() else self._own_pass(reading)
+    def _epochs(self, request: ReadRequest) -> EpochPlanner:
+        self._check_split(request.split)
+        return super()._epochs(request) if self._is_overridden() else self._own_epochs(request)
 
     def get_dataset(
         self,
@@ -147,9 +150,9 @@ class EngineSource(DataSource):
     ) -> tf.data.Dataset:
         split = str(split or "train")
         self._check_split(split)
-        reading = Reading(split, shuffle, seeds.or_random(seed), shard_info or WHOLE)
-        once = passes.shuffled(self._own_pass(reading), reading)
-        return bridge.as_dataset(passes.repeated(once, reading))
+        request = ReadRequest(split, shuffle, seeds.or_random(seed), shard_info or WHOLE)
+        once = epochs.shuffled(self._own_epochs(request), request)
+        return tfdata.bridge.as_dataset(epochs.repeated(once, request))
 
 
 class ChunkedSource(EngineSource):
@@ -163,9 +166,9 @@ class ChunkedSource(EngineSource):
         self._check_split(split)
         return None if self._is_overridden() else self._list(split)
 
-    def _own_pass(self, reading: Reading) -> Pass:
-        listing = reading.once((self, "listing"), lambda: self._list(reading.split))
-        return dealing.source_pass(listing, reading)
+    def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
+        listing = request.once((self, "listing"), lambda: self._list(request.split))
+        return sharding.source_epochs(listing, request)
 
     def list_shards(self, split: str) -> Sequence[str]:
         self._check_split(split)
@@ -175,5 +178,5 @@ class ChunkedSource(EngineSource):
         """Returns the declared number of raw examples, or else counts them."""
         declared = super().num_input_examples(split)
         if declared is None and (listing := self._listing(split)):
-            return dealing.count(listing)
+            return sharding.count(listing)
         return declared

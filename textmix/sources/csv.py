@@ -9,15 +9,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import tensorflow as tf
 
-from textmix.core import columns as cols
-from textmix.core import files, wire
-from textmix.core.errors import TextmixError
-from textmix.sources import csv_header, csv_rows, decoding, lines, marks, spooling, storage, tables
-from textmix.sources.chunks import Chunk, Listing
-from textmix.sources.csv_header import Layout
-from textmix.sources.patterns import MAX_SKIPPED_SHARE, BadRecords, OnError, PatternSource
+from textmix import files
+from textmix.engine import columns as cols
+from textmix.engine import specs
+from textmix.engine.errors import TextmixError
+from textmix.files import storage
+from textmix.formats import csv_header, csv_rows, decoding, lines, record_index, tables
+from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
+from textmix.formats.csv_header import Layout
+from textmix.reading import spooling
+from textmix.reading.chunks import Chunk, Listing, Location, Piece
+from textmix.sources.patterns import PatternSource
 
 _NAMES = {",": "comma", "\t": "tab", ";": "semicolon"}
 _MISQUOTED = (
@@ -87,15 +90,15 @@ class CsvDataSource(PatternSource):
         texts = [lines.TextFile(file, self._storage, self._encoding) for file in found]
         layouts = filter(None, (self._layout(text, None) for text in texts))
         names = self._columns or next((tuple(layout.positions) for layout in layouts), ())
-        spec = {name: tf.TensorSpec([], tf.string) for name in names}
-        step = storage.pieces_per_chunk(found) if marks.is_worthwhile(found) else 0
+        spec = dict.fromkeys(names, specs.TEXT)
+        step = storage.pieces_per_chunk(found) if record_index.is_worthwhile(found) else 0
         # In some encodings, the byte of a bar may be half of a character.
         is_plain = self._encoding == "utf-8" or self._delimiter in (None, *_NAMES)
         chunks = []
         for text in texts if names else ():
             table = _Table(text, spec, functools.partial(self._layout, text, names), self._bad)
             if step and text.is_seekable and is_plain:
-                chunks += [table.chunk(*part) for part in marks.ranges(text.file, step)]
+                chunks += [table.chunk(*part) for part in record_index.ranges(text.file, step)]
             elif text.file.size:
                 chunks.append(table.chunk(0, None, self._storage.size(text.file)))
         options = (self._delimiter, names, self._header, self._quoted, self._encoding)
@@ -108,7 +111,7 @@ class _Table:
     """One file. Its header is read when its first chunk is."""
 
     text: lines.TextFile
-    spec: wire.Spec
+    spec: specs.Spec
     find_layout: Callable[[], Layout | None]
     bad: BadRecords
 
@@ -117,17 +120,22 @@ class _Table:
         return self.find_layout()
 
     @functools.cached_property
-    def _marks(self) -> marks.Marks:
+    def _marks(self) -> record_index.RecordIndex:
         assert self._layout
         has_mark = storage.read(self.text.file, 0, 3) == codecs.BOM_UTF8
-        return marks.of(self.text.file, self._layout.dialect.framing, 3 * has_mark)
+        return record_index.of(self.text.file, self._layout.dialect.framing, 3 * has_mark)
 
     def chunk(self, first: int, stop: int | None, size: int) -> Chunk:
-        def where(line: int) -> str:
+        def where(line: int) -> Location:
             return self.text.where(0, self._lines_before(first) + line)
 
-        stretch = lines.Stretch(functools.partial(self._parsed, first, stop), where, self.bad)
-        return Chunk(stretch.read, size, stretch.locate, group=self.text.file.path)
+        def pieces() -> Iterator[Piece]:
+            before = 0
+            for parsed in self._parsed(first, stop):
+                yield lines.piece_of(parsed, before, self.bad, where)
+                before += parsed.span
+
+        return Chunk(lambda: lines.filled(pieces()), size, where, group=self.text.file.path)
 
     def _lines_before(self, block: int) -> int:
         return self._marks.at(block)[1] if block else 0
@@ -137,7 +145,7 @@ class _Table:
             return
         path = self.text.file.path
         if stop is None:
-            found = marks.blocks(path, self.text.stream(), layout.dialect.framing)
+            found = record_index.blocks(path, self.text.stream(), layout.dialect.framing)
             blocks: Iterator[bytes] = (block for block, _ in found)
         else:
             blocks = decoding.as_utf8(path, self._marks.read(first, stop), self.text.encoding)
@@ -164,7 +172,7 @@ class _Table:
             for row in alike.tolist():
                 good[row] = rows.texts[row].as_py().rstrip(b"\r\n") != layout.header
         if not good.any():
-            return lines.Parsed(wire.empty(self.spec), starts[good], faults, int(rows.lines[-1]))
+            return lines.Parsed(specs.empty(self.spec), starts[good], faults, int(rows.lines[-1]))
         text = block if good.all() else b"".join(rows.texts.filter(good).to_pylist())
         data = _fields(text, layout)
         assert len(data) == good.sum()

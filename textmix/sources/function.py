@@ -6,13 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from textmix.core import files, fingerprints, hazards
-from textmix.core.errors import TextmixError
-from textmix.core.functions import function_name, parameters
-from textmix.sources import foreign
+from textmix import files, fingerprints
+from textmix.engine.errors import TextmixError
+from textmix.engine.functions import function_name, parameters
+from textmix.engine.requests import ReadRequest
+from textmix.reading.chunks import Chunk, Listing, Location, Piece
+from textmix.reading.epochs import EpochPlanner
 from textmix.sources.base import ChunkedSource, EngineSource
-from textmix.sources.chunks import Chunk, Listing, Piece
-from textmix.sources.passes import Pass, Reading
+from textmix.tfdata import nondeterminism, tensor_codec, tf_dataset
 
 
 class FunctionDataSource(EngineSource):
@@ -41,8 +42,8 @@ class FunctionDataSource(EngineSource):
         options = {"seed": seed} if "seed" in parameters(self._dataset_fn) else {}
         return self._dataset_fn(split=split, shuffle_files=shuffle, **options)
 
-    def _own_pass(self, reading: Reading) -> Pass:
-        return foreign.source_pass(functools.partial(self._make, reading.split), reading)
+    def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
+        return tf_dataset.source_epochs(functools.partial(self._make, request.split), request)
 
     def _plain(self, split: str) -> tf.data.Dataset:
         return super()._plain(split) if self._is_overridden() else self._make(split, False, 0)
@@ -78,7 +79,7 @@ class FileDataSource(ChunkedSource):
 
     def _read(self, path: str) -> Iterator[Piece]:
         try:
-            yield from map(Piece, foreign.pieces(self._reader(tf.constant(path))))
+            yield from map(Piece, tf_dataset.pieces(self._reader(tf.constant(path))))
         except TextmixError as error:
             raise TextmixError(f"{path}: {error}") from error
 
@@ -88,14 +89,18 @@ class FileDataSource(ChunkedSource):
             Chunk(
                 functools.partial(self._read, file.path),
                 file.size,
-                lambda record, path=file.path: f"{path}, record {record + 1}",  # type: ignore[misc]
+                lambda record, path=file.path: Location(path, record + 1, "record"),  # type: ignore[misc]
                 group=file.path,
             )
             for file in found
         ]
         sample = self._reader(tf.constant(found[0].path))
-        disorder = hazards.examine(sample).disorder
+        disorder = nondeterminism.examine(sample).disorder
         identity = fingerprints.digest(self._reader)
         return Listing(
-            sample.element_spec, chunks, found, identity, hazards=[disorder] if disorder else []
+            tensor_codec.from_tf_spec(sample.element_spec),
+            chunks,
+            found,
+            identity,
+            nondeterminism=[disorder] if disorder else [],
         )

@@ -7,12 +7,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from textmix.core import files
-from textmix.core.errors import TextmixError, choices, import_extra
-from textmix.sources import spans, tables
+from textmix import files
+from textmix.engine.errors import TextmixError, choices, import_extra
+from textmix.files.storage import PIECE_BYTES
+from textmix.formats import row_ranges, tables
+from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
+from textmix.reading.chunks import Listing
 from textmix.sources.base import ChunkedSource
-from textmix.sources.chunks import PIECE_BYTES, Listing
-from textmix.sources.patterns import MAX_SKIPPED_SHARE, BadRecords, OnError
 
 _MAX_CHUNKS = 100_000
 
@@ -133,7 +134,7 @@ class HuggingFaceDataSource(ChunkedSource):
         for start in range(0, len(rows), step):
             count = min(step, len(rows) - start)
             reader = functools.partial(read, start, start + count)
-            span = spans.Span(origin, reader, int(count * row_bytes), start, count)
-            chunks.append(spans.chunk(span, decode, self._bad, "row"))
+            span = row_ranges.RowRange(origin, reader, int(count * row_bytes), start, count)
+            chunks.append(row_ranges.chunk(span, decode, self._bad, "row"))
         options = ("huggingface", rows._fingerprint, list(tables.leaves(kind)), self._bad.skips)
         return Listing(tables.spec(kind), chunks, (), repr(options), self._bad.max_share)

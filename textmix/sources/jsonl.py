@@ -11,12 +11,14 @@ import pyarrow as pa
 import pyarrow.json
 from absl import logging
 
-from textmix.core import columns, files
-from textmix.core.errors import TextmixError
-from textmix.sources import decoding, json_types, lines, tables
-from textmix.sources.chunks import Listing
-from textmix.sources.patterns import MAX_SKIPPED_SHARE, BadRecords, OnError, PatternSource
-from textmix.sources.storage import Storage
+from textmix import files
+from textmix.engine import columns
+from textmix.engine.errors import TextmixError
+from textmix.files.storage import Storage
+from textmix.formats import decoding, json_types, lines, tables
+from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
+from textmix.reading.chunks import Listing
+from textmix.sources.patterns import PatternSource
 
 _SAMPLE_LINES = 100
 _SAMPLE_BYTES = 1 << 20
@@ -101,7 +103,7 @@ def _warn_once(path: str, names: str) -> None:
     logging.warning("%s: most records lack these fields, so they are not read: %s", path, names)
 
 
-def _filled_lines(texts: Sequence[lines.TextFile]) -> Iterator[tuple[str, bytes]]:
+def _filled_lines(texts: Sequence[lines.TextFile]) -> Iterator[tuple[object, bytes]]:
     for text in texts:
         every = itertools.chain.from_iterable(block.split(b"\n")[:-1] for block in text.blocks())
         for index, line in enumerate(every):

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 
-from textmix.core import columns, wire
-from textmix.core.errors import TextmixError
+from textmix.engine import columns, specs
+from textmix.engine.errors import TextmixError
+from textmix.files.storage import PIECE_BYTES
+from textmix.reading.chunks import Chunk, Listing, Location, Piece
 from textmix.sources.base import ChunkedSource
-from textmix.sources.chunks import PIECE_BYTES, Chunk, Listing, Piece
 
 
-def _column(values: list[Any], name: str) -> tuple[wire.Spec, pa.Array]:
+def _column(values: list[Any], name: str) -> tuple[specs.Spec, pa.Array]:
     """Returns the spec and column of one feature's values, typed as `tf.constant` would."""
-    values = [value.numpy() if isinstance(value, tf.Tensor) else value for value in values]
+    values = [value.numpy() if hasattr(value, "numpy") else value for value in values]
     if values and all(isinstance(value, Mapping) for value in values):
         for index, value in enumerate(values):
             if value.keys() != values[0].keys():
@@ -35,7 +35,7 @@ def _column(values: list[Any], name: str) -> tuple[wire.Spec, pa.Array]:
         return _sequence(inner, flat, lengths)
     kinds = {str if isinstance(value, str | bytes) else type(value) for value in values}
     if kinds == {str}:
-        return tf.TensorSpec([], tf.string), pa.array(values, pa.large_binary())
+        return specs.TEXT, pa.array(values, pa.large_binary())
     numbers = np.array(values) if all(map(np.isscalar, values)) else None
     if numbers is None or numbers.dtype.kind not in "biuf" or (bool in kinds and len(kinds) > 1):
         names = " and ".join(sorted(kind.__name__ for kind in kinds))
@@ -45,24 +45,24 @@ def _column(values: list[Any], name: str) -> tuple[wire.Spec, pa.Array]:
         numbers = numbers.astype(np.int32) if fits else numbers
     elif kinds <= {int, float}:
         numbers = numbers.astype(np.float32)
-    return tf.TensorSpec([], tf.as_dtype(numbers.dtype)), columns.from_numpy(numbers)
+    return specs.dense([], numbers.dtype), columns.from_numpy(numbers)
 
 
-def _sequence(inner: wire.Spec, flat: pa.Array, lengths: np.ndarray) -> tuple[wire.Spec, pa.Array]:
+def _sequence(
+    inner: specs.Spec, flat: pa.Array, lengths: np.ndarray
+) -> tuple[specs.Spec, pa.Array]:
     """Adds a dimension. A list of dicts becomes a dict of lists, as in TFDS."""
     if isinstance(inner, dict):
         found = {key: _sequence(spec, flat.field(key), lengths) for key, spec in inner.items()}
         data = columns.struct({key: column for key, (_, column) in found.items()}, len(lengths))
         return {key: spec for key, (spec, _) in found.items()}, data
     shape = [None, *inner.shape]
-    if inner.shape.rank:
+    if inner.rank:
         widths = np.unique(columns.lengths(flat))
-        if isinstance(inner, tf.RaggedTensorSpec) or len(widths) > 1:
-            return tf.RaggedTensorSpec([None] * len(shape), inner.dtype), columns.rows(
-                flat, lengths
-            )
+        if inner.kind == "ragged" or len(widths) > 1:
+            return specs.ragged([None] * len(shape), inner.dtype), columns.rows(flat, lengths)
         shape[1] = int(widths[0])
-    return tf.TensorSpec(shape, inner.dtype), columns.rows(flat, lengths)
+    return specs.dense(shape, inner.dtype), columns.rows(flat, lengths)
 
 
 def _one_piece(data: pa.Array) -> Iterator[Piece]:
@@ -93,7 +93,7 @@ class InMemoryDataSource(ChunkedSource):
             Chunk(
                 functools.partial(_one_piece, data.slice(start, stop - start)),
                 PIECE_BYTES,
-                lambda record, start=start: f"example {start + record}",  # type: ignore[misc]
+                lambda record, start=start: Location(None, start + record + 1, "example"),  # type: ignore[misc]
                 stop - start,
             )
             for start, stop in itertools.pairwise(edges)

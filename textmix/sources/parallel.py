@@ -7,14 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 
-from textmix.core import columns, files
-from textmix.core.errors import TextmixError
-from textmix.sources import decoding, lines, marks, patterns, spans, spooling, storage
+from textmix import files
+from textmix.engine import columns, specs
+from textmix.engine.errors import TextmixError
+from textmix.files import storage
+from textmix.files.storage import PIECE_BYTES
+from textmix.formats import decoding, lines, record_index, row_ranges
+from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
+from textmix.reading import spooling
+from textmix.reading.chunks import Chunk, Listing
+from textmix.sources import patterns
 from textmix.sources.base import ChunkedSource
-from textmix.sources.chunks import PIECE_BYTES, Chunk, Listing
-from textmix.sources.patterns import MAX_SKIPPED_SHARE, BadRecords, OnError
 
 
 class ParallelTextDataSource(ChunkedSource):
@@ -67,21 +71,14 @@ class ParallelTextDataSource(ChunkedSource):
             counts = " and ".join(f"{len(side)} for {name!r}" for name, side in found.items())
             raise TextmixError(f"Each feature needs as many files, but there are {counts}.")
         listed = [file for side in found.values() for file in side]
-        step = storage.pieces_per_chunk(listed) if marks.is_worthwhile(listed) else 0
+        step = storage.pieces_per_chunk(listed) if record_index.is_worthwhile(listed) else 0
         chunks = []
         for together in zip(*found.values(), strict=True):
             texts = [lines.TextFile(file, self._storage, self._encoding) for file in together]
             chunks += _Aligned(dict(zip(found, texts, strict=True)), self._bad).chunks(step)
-        spec = {name: tf.TensorSpec([], tf.string) for name in found}
+        spec = dict.fromkeys(found, specs.TEXT)
         identity = repr(("parallel", list(found), self._encoding, self._bad.skips))
         return Listing(spec, spooling.spread(chunks), listed, identity, self._bad.max_share)
-
-
-def _measure(data: bytes, _: int) -> tuple[int, int]:
-    return data.rfind(b"\n") + 1, data.count(b"\n")
-
-
-_LINES = marks.Framing(_measure, 0, "line", "Check that lines end in LF or CRLF.")
 
 
 @functools.lru_cache(4096)
@@ -93,11 +90,11 @@ def _lines(text: lines.TextFile, start: int, stop: int | None) -> Iterator[pa.Ar
     """Yields the lines `start:stop` of a seekable file, or all those of any file."""
     if stop is None:
         return map(lines.split, text.blocks())
-    index = marks.of(text.file, _LINES)
+    index = record_index.of(text.file, lines.LINES)
     low, before = index.at(index.holding(start))
     high = index.at(index.holding(stop - 1) + 1)[0]
     found = map(lines.split, text.blocks(low, high if high > low else text.file.size))
-    return spans.clipped(found, start - before, stop - before)
+    return row_ranges.clipped(found, start - before, stop - before)
 
 
 @dataclasses.dataclass
@@ -142,7 +139,9 @@ class _Aligned:
                 raise TextmixError(f"{paths} changed while they were read. Start the run again.")
 
         paths = " and ".join(text.file.path for text in self.texts.values())
-        return spans.chunk(spans.Span(paths, read, size), self._valid, self.bad, "line", first)
+        return row_ranges.chunk(
+            row_ranges.RowRange(paths, read, size), self._valid, self.bad, "line", first
+        )
 
     def _valid(self, rows: pa.Array) -> tuple[pa.Array, dict[int, str]]:
         faults = {

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 
 import pyarrow as pa
 
-from textmix.core import files
-from textmix.core.errors import TextmixError
-from textmix.sources import parquet_files, spans, tables
-from textmix.sources.chunks import Listing
-from textmix.sources.patterns import MAX_SKIPPED_SHARE, BadRecords, OnError, PatternSource
+from textmix import files
+from textmix.engine.errors import TextmixError
+from textmix.formats import parquet_files, row_ranges, tables
+from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
+from textmix.reading.chunks import Listing
+from textmix.sources.patterns import PatternSource
 
 
 class ParquetDataSource(PatternSource):
@@ -58,7 +59,7 @@ class ParquetDataSource(PatternSource):
         parts = parquet_files.cut(found, [field.name for field in kind])
         return Listing(
             tables.spec(kind),
-            [spans.chunk(span, decode, self._bad, "row") for span in parts],
+            [row_ranges.chunk(span, decode, self._bad, "row") for span in parts],
             found,
             repr(("parquet", list(tables.leaves(kind)), self._bad.skips)),
             self._bad.max_share,

@@ -1,17 +1,12 @@
-"""What the sources over files share: their patterns, and what they do with bad records."""
+"""The base class of the sources over files, which checks and expands their patterns."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from absl import logging
-
-from textmix.core import files
-from textmix.core.errors import TextmixError
+from textmix import files
+from textmix.engine.errors import TextmixError
 from textmix.sources.base import ChunkedSource
-
-OnError = Literal["raise", "skip"]
-MAX_SKIPPED_SHARE = 0.1
 
 
 def check_splits(by_split: Any) -> None:
@@ -29,36 +24,6 @@ def as_patterns(split: str, patterns: Any) -> list[str]:
             f"Split {split!r} needs a path, a pattern or a list of them, not {patterns!r}."
         )
     return files.as_patterns(given)
-
-
-class BadRecords:
-    """Raises for a bad record, or lets it be skipped and logs the first one."""
-
-    def __init__(
-        self,
-        on_error: OnError = "raise",
-        max_share: float = MAX_SKIPPED_SHARE,
-        can_skip: bool = True,
-    ):
-        if on_error not in ("raise", "skip"):
-            raise TextmixError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
-        if not isinstance(max_share, int | float) or not 0 <= max_share <= 1:
-            raise TextmixError(f"max_skipped_share must be from 0 to 1, not {max_share!r}.")
-        self.skips = on_error == "skip"
-        self.max_share = max_share
-        self._logged = False
-        self._hint = ' Or pass on_error="skip" to count and skip such records.' * can_skip
-
-    def handle(self, faults: Mapping[int, str], locate: Callable[[int], str]) -> int:
-        """Takes what is wrong with each bad record, by position. Returns how many to skip."""
-        if faults and not (self.skips and self._logged):
-            first = min(faults)
-            message = f"{locate(first)}: {faults[first]}"
-            if not self.skips:
-                raise TextmixError(message + self._hint)
-            self._logged = True
-            logging.warning("Skipping bad records. The first is %s", message)
-        return len(faults)
 
 
 class PatternSource(ChunkedSource):

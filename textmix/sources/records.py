@@ -8,13 +8,16 @@ from typing import Any
 import pyarrow as pa
 import tensorflow as tf
 
-from textmix.core import files, fingerprints, hazards
-from textmix.core.errors import TextmixError
-from textmix.sources import array_records, foreign, protos, spans, spooling, tfrecords
-from textmix.sources.chunks import Listing
-from textmix.sources.patterns import MAX_SKIPPED_SHARE, BadRecords, OnError, PatternSource
-from textmix.sources.spans import Span
-from textmix.sources.storage import Storage
+from textmix import files, fingerprints
+from textmix.engine.errors import TextmixError
+from textmix.files.storage import Storage
+from textmix.formats import array_records, row_ranges, tfrecords
+from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
+from textmix.formats.row_ranges import RowRange
+from textmix.reading import spooling
+from textmix.reading.chunks import Listing
+from textmix.sources.patterns import PatternSource
+from textmix.tfdata import nondeterminism, record_parsers, tf_dataset
 
 Reader = Callable[[Any], tf.data.Dataset]
 _FEATURES = (
@@ -34,34 +37,34 @@ class _RecordSource(PatternSource):
     _bad: BadRecords
 
     @abc.abstractmethod
-    def _parser(self) -> tuple[protos.Parser, Any]:
+    def _parser(self) -> tuple[record_parsers.Parser, Any]:
         """Returns the parser, and the code or values that identify it."""
 
     def _read_with_class(self, path: str) -> Iterator[pa.Array]:
         try:
-            yield from foreign.pieces(self._reader_cls(tf.constant(path)))
+            yield from tf_dataset.pieces(self._reader_cls(tf.constant(path)))
         except TextmixError as error:
             raise TextmixError(f"{path}: {error}") from error
 
-    def _spans(self, found: Sequence[files.File]) -> list[list[Span]]:
+    def _spans(self, found: Sequence[files.File]) -> list[list[RowRange]]:
         if self._reader_cls is not tf.data.TFRecordDataset:
             read = self._read_with_class
-            return [[Span(f.path, functools.partial(read, f.path), f.size)] for f in found]
+            return [[RowRange(f.path, functools.partial(read, f.path), f.size)] for f in found]
         if array_records.is_array_record(found[0]):
             return array_records.cut(found)
         return tfrecords.cut(found, self._storage)
 
     def _list(self, split: str) -> Listing:
         found, (parser, identity) = self._files(split), self._parser()
-        reasons = [parser.hazard]
+        reasons = [parser.nondeterminism]
         if self._reader_cls is not tf.data.TFRecordDataset:
             sample = self._reader_cls(tf.constant(found[0].path))
-            if sample.element_spec != protos.RECORD:
+            if sample.element_spec != tf.TensorSpec([], tf.string):
                 raise TextmixError(f"reader_cls must give strings, not {sample.element_spec}.")
-            reasons.append(hazards.examine(sample).disorder)
+            reasons.append(nondeterminism.examine(sample).disorder)
             identity = [identity, self._reader_cls]
         parts = [span for of_file in self._spans(found) for span in of_file]
-        chunks = [spans.chunk(span, parser, self._bad, "record") for span in parts]
+        chunks = [row_ranges.chunk(span, parser, self._bad, "record") for span in parts]
         return Listing(
             parser.spec,
             chunks if any(reasons) else spooling.spread(chunks),
@@ -122,9 +125,9 @@ class TFExampleDataSource(_RecordSource):
         self._storage = Storage(compression_type, buffer_size)
         self._bad = BadRecords(on_error, max_skipped_share)
 
-    def _parser(self) -> tuple[protos.Parser, Any]:
+    def _parser(self) -> tuple[record_parsers.Parser, Any]:
         described = {k: (type(v).__name__, v) for k, v in self.feature_description.items()}
-        return protos.examples(self.feature_description), described
+        return record_parsers.examples(self.feature_description), described
 
 
 class ProtoDataSource(_RecordSource):
@@ -157,5 +160,5 @@ class ProtoDataSource(_RecordSource):
         self._storage = Storage(compression_type, buffer_size)
         self._bad = BadRecords(on_error, max_skipped_share)
 
-    def _parser(self) -> tuple[protos.Parser, Any]:
-        return protos.one_by_one(self._decode_proto_fn), self._decode_proto_fn
+    def _parser(self) -> tuple[record_parsers.Parser, Any]:
+        return record_parsers.one_by_one(self._decode_proto_fn), self._decode_proto_fn

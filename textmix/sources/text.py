@@ -3,14 +3,14 @@
 import functools
 from collections.abc import Mapping
 
-import tensorflow as tf
-
-from textmix.core import files
-from textmix.core.errors import TextmixError
-from textmix.sources import decoding, lines
-from textmix.sources.chunks import Listing
-from textmix.sources.patterns import MAX_SKIPPED_SHARE, BadRecords, OnError, PatternSource
-from textmix.sources.storage import Storage
+from textmix import files
+from textmix.engine import specs
+from textmix.engine.errors import TextmixError
+from textmix.files.storage import Storage
+from textmix.formats import decoding, lines
+from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
+from textmix.reading.chunks import Listing
+from textmix.sources.patterns import PatternSource
 
 
 class TextLineDataSource(PatternSource):
@@ -60,7 +60,7 @@ class TextLineDataSource(PatternSource):
         texts = [lines.TextFile(f, self._storage, self._encoding, self._header) for f in found]
         parser = functools.partial(lines.parse, encoding=self._encoding)
         return Listing(
-            tf.TensorSpec([], tf.string),
+            specs.TEXT,
             lines.chunks(texts, parser, self._bad),
             found,
             repr(("lines", self._header, self._encoding, self._bad.skips)),

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from textmix.core.files import PathLike
+from textmix.engine.requests import ReadRequest
+from textmix.files import PathLike
+from textmix.reading.chunks import Listing
+from textmix.reading.epochs import EpochPlanner
 from textmix.sources.base import EngineSource
-from textmix.sources.chunks import Listing
-from textmix.sources.passes import Pass, Reading
-from textmix.sources.tfds_loader import LazyTfdsLoader, TfdsSplit
+from textmix.tfdata.tfds_loader import LazyTfdsLoader, TfdsSplit
 
 
 class TfdsDataSource(EngineSource):
@@ -61,8 +62,8 @@ class TfdsDataSource(EngineSource):
         self._check_split(split)
         return self.tfds_dataset.size(split)
 
-    def _own_pass(self, reading: Reading) -> Pass:
-        return self.tfds_dataset._pass(reading)
+    def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
+        return self.tfds_dataset._epochs(request)
 
     def _listing(self, split: str) -> Listing | None:
         self._check_split(split)

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from textmix.core.errors import TextmixError
+from textmix.engine.errors import TextmixError
 from textmix.providers.registry import TaskRegistry
 from textmix.sources.function import FunctionDataSource
 

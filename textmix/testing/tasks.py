@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from textmix.converters.base import FeatureConverter
 from textmix.converters.encoder import EncDecFeatureConverter
-from textmix.core.errors import TextmixError, choices
+from textmix.engine.errors import TextmixError, choices
 from textmix.evaluation.evaluator import Evaluator
 from textmix.providers.registry import TaskRegistry
 from textmix.testing.injection import DataInjector

@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from textmix.core.errors import TextmixError, choices
+from textmix.engine.errors import TextmixError, choices
+from textmix.tfdata import text_tensors
 from textmix.vocabularies import arrays
 from textmix.vocabularies.base import Vocabulary
 
@@ -54,12 +55,12 @@ class MockVocabulary(Vocabulary):
         return self._texts[bare]
 
     def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
-        return arrays.encode_in_python(
+        return text_tensors.encode_in_python(
             s, lambda texts: arrays.join_rows([self._encode(text) for text in texts.to_pylist()])
         )
 
     def _decode_tf(self, ids: tf.Tensor) -> tf.Tensor:
-        return arrays.decode_in_python(ids, self.decode)
+        return text_tensors.decode_in_python(ids, self.decode)
 
     def _content(self) -> object:
         return sorted([text, ids] for text, ids in self._ids.items())

@@ -1,5 +1,7 @@
 """The class that every vocabulary extends."""
 
+from __future__ import annotations
+
 import abc
 import operator
 from collections.abc import Iterable, Sequence
@@ -7,9 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 
-from textmix.core.errors import TextmixError
+from textmix import tfdata
+from textmix.engine.errors import TextmixError
+from textmix.engine.lazy import tf
 from textmix.vocabularies import arrays, identity
 
 
@@ -203,13 +206,15 @@ class TextVocabulary(Vocabulary):
 
     def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
         encode = self._encode_block if self._only_python_is_overridden() else self._encode_own
-        return arrays.encode_in_python(s, encode)
+        return tfdata.text_tensors.encode_in_python(s, encode)
 
     def _decode_tf(self, ids: tf.Tensor) -> tf.Tensor:
         if self._overrides("decode_tf", "_decode_tf"):  # Which may do the work of their `_decode`.
             ours: Any = next(filter(identity.is_ours, type(self).__mro__))
-            return arrays.decode_in_python(ids, lambda r: ours._decode(self, self._decodable(r)))
-        return arrays.decode_in_python(ids, self.decode)
+            return tfdata.text_tensors.decode_in_python(
+                ids, lambda r: ours._decode(self, self._decodable(r))
+            )
+        return tfdata.text_tensors.decode_in_python(ids, self.decode)
 
     def _encode_graph(self, strings: tf.Tensor) -> Any:
         if self._users_encoder():

@@ -1,12 +1,15 @@
 """A vocabulary of UTF-8 bytes."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 
+from textmix import tfdata
+from textmix.engine.lazy import tf
 from textmix.vocabularies import arrays
 from textmix.vocabularies.base import TextVocabulary
 
@@ -53,12 +56,14 @@ class ByteVocabulary(TextVocabulary):
 
     def _encode_ops(self, strings: tf.Tensor) -> Any:
         def encode(texts: tf.Tensor) -> tf.RaggedTensor:
-            data = tf.io.decode_raw(tf.strings.reduce_join(arrays.checked_utf8(texts)), tf.uint8)
+            data = tf.io.decode_raw(
+                tf.strings.reduce_join(tfdata.text_tensors.checked_utf8(texts)), tf.uint8
+            )
             lengths = tf.cast(tf.strings.length(texts), tf.int64)
             ids = tf.cast(data, tf.int32) + _SPECIAL_IDS
             return tf.RaggedTensor.from_row_lengths(ids, lengths, validate=False)
 
-        return arrays.encode_tensor(strings, encode)
+        return tfdata.text_tensors.encode_tensor(strings, encode)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(extra_ids={self.extra_ids})"

@@ -1,9 +1,10 @@
 """Descriptions of the features that a task puts out."""
 
 import dataclasses
+from typing import Any
 
-import tensorflow as tf
-
+from textmix.engine import dtypes
+from textmix.engine.dtypes import DTypeField
 from textmix.vocabularies.base import Vocabulary
 from textmix.vocabularies.passthrough import PassThroughVocabulary
 
@@ -16,7 +17,8 @@ class Feature:
         vocabulary: Turns the feature's text into ids.
         add_eos: Whether the EOS steps append the vocabulary's `eos_id`.
         required: Whether every example must have the feature.
-        dtype: The type of the values after preprocessing.
+        dtype: The type of the values after preprocessing, from NumPy or TensorFlow. Reading
+            the attribute gives a `tf.DType`.
         rank: The number of dimensions of one example's value.
         aligned_with: For a per-token side feature, such as a loss mask, the feature with which
             it is trimmed and packed in step.
@@ -25,7 +27,7 @@ class Feature:
     vocabulary: Vocabulary
     add_eos: bool = True
     required: bool = True
-    dtype: tf.DType = tf.int32
+    dtype: Any = DTypeField(dtypes.int32)
     rank: int = 1
     aligned_with: str | None = dataclasses.field(default=None, kw_only=True)
 

@@ -1,5 +1,7 @@
 """A vocabulary from a Hugging Face `tokenizer.json`."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import json
@@ -11,10 +13,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 
-from textmix.core import files
-from textmix.core.errors import TextmixError, choices, import_extra
+from textmix import files
+from textmix.engine.errors import TextmixError, choices, import_extra
+from textmix.engine.lazy import tf
 from textmix.vocabularies import arrays, identity
 from textmix.vocabularies.base import TextVocabulary
 from textmix.vocabularies.sharing import SharedModel

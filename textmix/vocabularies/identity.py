@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from textmix.core import files, fingerprints
+from textmix import files, fingerprints
 
 _MAX_DEPTH = 60
 

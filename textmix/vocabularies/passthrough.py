@@ -1,12 +1,14 @@
 """A vocabulary for features that already hold ids."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
-import tensorflow as tf
 
-from textmix.core.errors import TextmixError
+from textmix.engine.errors import TextmixError
+from textmix.engine.lazy import tf
 from textmix.vocabularies.base import Vocabulary, whole_number
 
 

@@ -1,5 +1,7 @@
 """A vocabulary from a SentencePiece model file."""
 
+from __future__ import annotations
+
 import functools
 import hashlib
 import os
@@ -9,11 +11,11 @@ from typing import Any
 
 import pyarrow as pa
 import sentencepiece
-import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from textmix.core import files
-from textmix.core.errors import TextmixError, import_extra
+from textmix import files, tfdata
+from textmix.engine.errors import TextmixError, import_extra
+from textmix.engine.lazy import tf
 from textmix.vocabularies import arrays, model_proto
 from textmix.vocabularies.base import TextVocabulary
 from textmix.vocabularies.sharing import SharedModel
@@ -173,8 +175,8 @@ class SentencePieceVocabulary(TextVocabulary):
 
     def _encode_ops(self, strings: tf.Tensor) -> Any:
         tokenizer = import_extra("tensorflow_text", "service").SentencepieceTokenizer(self.sp_model)
-        return arrays.encode_tensor(
-            strings, lambda texts: tokenizer.tokenize(arrays.checked_utf8(texts))
+        return tfdata.text_tensors.encode_tensor(
+            strings, lambda texts: tokenizer.tokenize(tfdata.text_tensors.checked_utf8(texts))
         )
 
     def _content(self) -> object:

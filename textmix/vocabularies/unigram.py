@@ -1,5 +1,7 @@
 """A vocabulary of whole words or labels."""
 
+from __future__ import annotations
+
 import collections
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import tensorflow as tf
 
-from textmix.core.errors import TextmixError
+from textmix import tfdata
+from textmix.engine.errors import TextmixError
+from textmix.engine.lazy import tf
 from textmix.vocabularies import arrays
 from textmix.vocabularies.base import TextVocabulary
 
@@ -73,14 +76,14 @@ class UnigramVocabulary(TextVocabulary):
             table = tf.lookup.StaticHashTable(pairs, self.unk_id)
 
         def encode(texts: tf.Tensor) -> tf.RaggedTensor:
-            texts = arrays.checked_utf8(texts)
+            texts = tfdata.text_tensors.checked_utf8(texts)
             if self._split_on_space:
                 words = tf.strings.split(texts, " ")
             else:
                 words = tf.RaggedTensor.from_tensor(texts[:, None])
             return words.with_flat_values(table.lookup(words.flat_values))
 
-        return arrays.encode_tensor(strings, encode)
+        return tfdata.text_tensors.encode_tensor(strings, encode)
 
     def _content(self) -> object:
         return self._words, self._split_on_space

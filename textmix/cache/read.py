@@ -1,0 +1,161 @@
+"""Finds a task's cache, judges whether it is fresh, and starts a pipeline from it."""
+
+import dataclasses
+import glob
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+from absl import logging
+
+from textmix import files, fingerprints
+from textmix.cache import directories, fetching, manifest, order, store
+from textmix.definitions import identity
+from textmix.definitions.pipeline import Pipeline
+from textmix.definitions.protocols import TaskDefinition
+from textmix.engine import specs
+from textmix.engine.errors import TextmixError, choices
+from textmix.engine.functions import unwrapped
+from textmix.engine.plans import describe
+from textmix.engine.requests import ReadRequest
+from textmix.preprocessors import eos, roles
+
+# Steps that read nothing of the output features but their lengths, and no other feature.
+_BY_LENGTH = (eos.append_eos, eos.append_eos_after_trim)
+
+
+class Stale(TextmixError):
+    """A cache does not match its task."""
+
+
+def _search(task: TaskDefinition) -> tuple[str, bool] | None:
+    for folder, allow_stale in directories.candidates(task.name) if task.supports_caching else ():
+        if any(files.exists(files.join(folder, n)) for n in (manifest.NAME, manifest.SEQIO_MARK)):
+            return folder, allow_stale
+    return None
+
+
+def folder_of(task: TaskDefinition) -> str | None:
+    return found[0] if (found := _search(task)) else None
+
+
+def require_folder(task: TaskDefinition) -> tuple[str, bool]:
+    """Returns the cache's folder, and whether it may be stale."""
+    if not task.supports_caching:
+        raise TextmixError(
+            f"Task {task.name!r} cannot be cached. Add textmix.CacheDatasetPlaceholder() to its "
+            "preprocessors, after tokenize."
+        )
+    if (found := _search(task)) is None:
+        raise TextmixError(
+            f"Task {task.name!r} has no cache in {directories.get_global_cache_dirs()}. Build it "
+            "with `textmix cache` or cache_task, and name its folder with add_global_cache_dirs."
+        )
+    return found
+
+
+def _is_ours(folder: str) -> bool:
+    return files.exists(files.join(folder, manifest.NAME))
+
+
+def _seqio_splits(folder: str) -> list[str]:
+    found = files.list_files(files.join(glob.escape(folder), "info.*.json"))
+    return [path.rpartition("/")[2][len("info.") : -len(".json")] for path in found]
+
+
+def splits_of(task: Any) -> list[str]:
+    if (folder := getattr(task, "cache_dir", None)) is None:
+        return []
+    return list(manifest.read(folder).splits) if _is_ours(folder) else _seqio_splits(folder)
+
+
+def changes(task: TaskDefinition, found: manifest.Manifest, split: str) -> list[str]:
+    """Says how a task differs from the one that was cached. An unreachable source does not."""
+    problems = identity.changed_steps(found.fingerprint, identity.of_steps(task))
+    old = found.splits[split].source
+    try:
+        new = identity.of_source(task.source, split, old)
+    except Exception as error:  # A user's source may fail in any way.
+        message = "Task %r: cannot check that its cache is fresh, as its source is unreachable: %s"
+        logging.warning(message, task.name, describe(error))
+        return problems
+    if new["files"] != old["files"]:
+        return [*problems, "the source files changed"]
+    return problems + ["the source's data, code or options changed"] * (
+        new["reader"] != old["reader"]
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class CachedSplit:
+    folder: str
+    split: manifest.Split
+    steps: Any
+
+    @property
+    def stats(self) -> Mapping[str, int]:
+        return self.split.stats
+
+    def identity(self) -> str:
+        """Returns a digest of the content. A rebuilt cache of one group keeps its order."""
+        layout = [[shard.rows, shard.bytes] for shard in self.split.shards]
+        large = sum(size for _, size in layout) > order.GROUP_BYTES
+        counts = {key: count for key, count in self.stats.items() if not key.endswith("_chars")}
+        source = self.split.source
+        parts = [source["files"], source["reader"], counts, self.steps, layout if large else None]
+        return fingerprints.digest(parts)[:16]
+
+    def pipeline(self, task: TaskDefinition, request: ReadRequest) -> Pipeline:
+        spec, features = specs.from_json(self.split.spec), task.output_features
+        plain = all(unwrapped(step.function) in _BY_LENGTH for step in task._steps(False, None))
+        if plain and request.keep is not None and isinstance(spec, Mapping):
+            spec = {
+                key: each for key, each in spec.items() if key in features or key in request.keep
+            }
+        fetcher = fetching.Fetcher(self.folder, self.split, spec)
+        fillers = self._fillers(spec, features) if plain and request.lengths_only else None
+        step = fetcher.blank_step(fillers) if fillers else fetcher.step()
+        rows = fetching.row_epochs(self.split, request)
+        size = fetching.row_bytes(self.split, spec)
+        return Pipeline(rows, step.schema, (step,), shuffled=True, row_bytes=size)
+
+    def _fillers(self, spec: Any, features: roles.Features) -> dict[str, int] | None:
+        """Returns a token to stand for each feature's, if none could be taken for padding."""
+        found = {}
+        for key, each in spec.items():
+            if key not in self.split.id_ranges or not specs.is_dense(each):
+                return None
+            role, (lowest, highest) = roles.role_of(features[key]), self.split.id_ranges[key]
+            if each.rank != 1 or (role.strips and lowest <= role.pad_id <= highest):
+                return None
+            found[key] = lowest
+        return found
+
+
+def open_split(task: TaskDefinition, split: str) -> Any:
+    folder, allow_stale = require_folder(task)
+    found = manifest.read(folder) if _is_ours(folder) else None
+    label = f"Task {task.name!r}, split {split!r}: "
+    if split not in (known := list(found.splits) if found else _seqio_splits(folder)):
+        hint = choices(split, known, "cached splits")
+        raise Stale(f"{label}the cache in {folder} lacks this split. {hint}")
+    if found is None:
+        # Reading a cache that SeqIO wrote needs TensorFlow.
+        return importlib.import_module("textmix.cache.seqio_format").SeqioSplit(folder, split)
+    if not allow_stale and (problems := changes(task, found, split)):
+        raise Stale(
+            f"{label}the cache in {folder} is stale: {'; '.join(problems)}. Cache the task again, "
+            "or read it as it is with add_global_cache_dirs(..., allow_stale=True)."
+        )
+    if problems := store.faults(folder, found.splits[split].shards):
+        raise TextmixError(f"{label}{problems[0]} Cache the task again.")
+    steps = [found.seed, [digest for _, digest in found.fingerprint["steps"]]]
+    return CachedSplit(folder, found.splits[split], steps)
+
+
+def fresh_stats(task: Any, split: str) -> Mapping[str, int] | None:
+    """Returns the statistics of a task's cache, unless it has none or that is stale."""
+    try:
+        return open_split(task, split).stats if getattr(task, "cache_dir", None) else None
+    except Stale:
+        return None

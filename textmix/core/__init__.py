@@ -1,1 +1,0 @@
-"""The block engine: blocks, plans, streams and the bridge to tf.data."""

@@ -1,0 +1,124 @@
+"""What identifies a task's data: the same on any machine, and wherever the files are copied."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from absl import logging
+
+from textmix import files, fingerprints
+from textmix.definitions import base
+from textmix.definitions.protocols import TaskDefinition
+from textmix.engine import threads
+from textmix.engine.dtypes import dtype_of
+from textmix.engine.functions import function_name
+from textmix.fingerprints import code
+from textmix.sources.base import DataSource
+
+_READ_BYTES = 8 << 20
+_SAMPLED_FILES, _SAMPLED_BYTES = 16, 1 << 16
+_WHOLLY_HASHED = 256 << 20
+
+
+def remembered(key: Any, make: Callable[[], Any]) -> Any:
+    """Returns what `make` gave for this key before, if it is still on this machine's disk."""
+    path = files.home() / "memos" / f"{fingerprints.digest(key)}.json"
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        found = make()
+    try:
+        files.write(path, json.dumps(found).encode())
+    except OSError as error:
+        logging.log_first_n(logging.WARNING, "Cannot remember counts: %s", 1, error)
+    return found
+
+
+def stamp(file: files.File) -> str:
+    """Returns what changes when a file is moved or written."""
+    return hashlib.sha256(repr((file.path, file.size, file.version)).encode()).hexdigest()[:16]
+
+
+def _content(file: files.File) -> str:
+    def read() -> str:
+        total = hashlib.sha256()
+        for start in range(0, file.size, _READ_BYTES):
+            total.update(files.read(file.path, start, start + _READ_BYTES))
+        return total.hexdigest()[:32]
+
+    return read() if file.size < _READ_BYTES else remembered(["content", stamp(file)], read)
+
+
+def _contents(found: Sequence[files.File]) -> str:
+    jobs = (((lambda file=file: _content(file)), None) for file in found)
+    return fingerprints.digest([each for each, _ in threads.in_parallel(jobs, threads.count())])
+
+
+def of_source(source: DataSource, split: str, known: Mapping[str, str]) -> dict[str, str]:
+    """Returns a split's fingerprint. Files with the same stamps as in `known` are not read."""
+    found, reader = source._contents(split)
+    stamps = fingerprints.digest(list(map(stamp, found)))
+    content = known["files"] if known.get("stamps") == stamps else _contents(found)
+    return {"reader": fingerprints.digest(reader), "files": content, "stamps": stamps}
+
+
+def sampled_digest(source: DataSource, split: str) -> str:
+    """Returns a quick fingerprint. Of large data it reads only the sizes and a few samples."""
+    found, reader = source._contents(split)
+    if sum(file.size for file in found) <= _WHOLLY_HASHED:
+        return fingerprints.digest([reader, _contents(found)])[:16]
+    sampled = found[:: -(-len(found) // _SAMPLED_FILES)]
+    samples = [files.read(f.path, f.size // 2, f.size // 2 + _SAMPLED_BYTES) for f in sampled]
+    return fingerprints.digest([reader, [file.size for file in found], samples])[:16]
+
+
+def method_digest(provider: object, name: str) -> str:
+    """Returns a digest of a subclass's method, and of the members of the instance that it names."""
+    method, found = getattr(type(provider), name), {}
+    waiting = [method]
+    while waiting:
+        for key in code.names_in(inspect.unwrap(waiting.pop()).__code__):
+            member = inspect.getattr_static(provider, key, None)
+            member = getattr(member, "fget", member)
+            if key in found or (
+                inspect.isfunction(member) and member.__module__.startswith("textmix.")
+            ):
+                continue
+            found[key] = member
+            waiting += [member] if inspect.isfunction(member) else []
+    return fingerprints.digest([method, {k: v for k, v in found.items() if v is not None}])
+
+
+def of_steps(task: TaskDefinition) -> dict[str, Any]:
+    """Returns the fingerprints of the steps before the cache, and of the output features."""
+    steps = task.preprocessors[: task._cache_index]
+    found = [[function_name(step), fingerprints.digest(step)] for step in steps]
+    if base.is_overridden(task, "preprocess_precache"):
+        found.append(["preprocess_precache", method_digest(task, "preprocess_precache")])
+    features = task.output_features
+    return {
+        "steps": found,
+        "vocabularies": {key: fingerprints.digest(f.vocabulary) for key, f in features.items()},
+        "features": {
+            key: [f.add_eos, dtype_of(f).name, f.aligned_with] for key, f in features.items()
+        },
+    }
+
+
+def changed_steps(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Says how two results of `of_steps` differ."""
+    found = []
+    if len(old["steps"]) != len(new["steps"]):
+        names = [[name for name, _ in each["steps"]] for each in (old, new)]
+        found.append(f"the preprocessors were {names[0]} and are now {names[1]}")
+    else:
+        pairs = zip(old["steps"], new["steps"], strict=True)
+        found += [f"the preprocessor {b[0]!r} changed" for a, b in pairs if a[1] != b[1]]
+    for key in sorted({*old["features"], *new["features"]}):
+        if old["features"].get(key) != new["features"].get(key):
+            found.append(f"the output feature {key!r} changed")
+        elif old["vocabularies"][key] != new["vocabularies"][key]:
+            found.append(f"the vocabulary of {key!r} changed")
+    return found

@@ -1,0 +1,1 @@
+"""The block engine: blocks, specs, plans, streams and seeds."""

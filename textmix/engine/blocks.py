@@ -1,0 +1,160 @@
+"""The block: thousands of examples that pass through the pipeline together."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from textmix.engine import columns, seeds
+
+# The columns of `Block.meta`.
+TASK, KEY, PLACE = range(3)
+
+
+class Count(enum.IntEnum):
+    """What a tally counts."""
+
+    EXAMPLES = 0
+    TOKENS = 1
+    TOKENS_CUT = 2
+    FILTERED = 3
+    MALFORMED = 4
+    OVERLONG = 5
+    READ = 6
+    PASSES = 7
+    PLACED = 8  # Tokens in rows,
+    ROOM = 9  # and the size of those rows.
+    ROWS = 10  # Those that a loader gave, without its rows of padding.
+
+
+NO_TALLY = np.zeros((0, 4), np.int64)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Block:
+    """Examples, where they came from, and what was counted on their way.
+
+    Attributes:
+      data: One row an example; see `columns`.
+      meta: For each example its task's index, the key that seeds its random draws, and its place
+        in the source.
+      tally: Rows of (owner, task, kind, amount). An amount counts as consumed together with the
+        example at index `owner`, so statistics are exact at any step, however far the pipeline
+        has read ahead. An owner past the end means the stream's next example.
+    """
+
+    data: pa.Array
+    meta: np.ndarray
+    tally: np.ndarray = dataclasses.field(default_factory=lambda: NO_TALLY)
+
+    @classmethod
+    def of(cls, data: pa.Array, task: int = 0, seed: int = 0, first: int = 0) -> "Block":
+        """Returns a block of examples whose places count up from `first`."""
+        return cls.placed(data, task, seed, np.arange(first, first + len(data)))
+
+    @classmethod
+    def placed(cls, data: pa.Array, task: int, seed: int, places: np.ndarray) -> "Block":
+        meta = np.empty((len(data), 3), np.int64)
+        meta[:, TASK], meta[:, PLACE] = task, places
+        meta[:, KEY] = seeds.scramble(places, seed).view(np.int64)
+        return cls(data, meta)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, key: str) -> pa.Array:
+        return self.data.field(key)
+
+    @property
+    def features(self) -> dict[str, pa.Array]:
+        return columns.fields(self.data)
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self.meta[:, KEY]
+
+    def with_data(self, data: pa.Array) -> "Block":
+        return Block(data, self.meta, self.tally)
+
+    def with_features(self, features: Mapping[str, pa.Array]) -> "Block":
+        return self.with_data(columns.struct(features, len(self)))
+
+    def counting(self, kind: Count, amounts: np.ndarray | int) -> "Block":
+        """Returns the block with an amount tallied for each example."""
+        amounts = np.broadcast_to(amounts, len(self))
+        owners = np.flatnonzero(amounts)
+        if not len(owners):
+            return self
+        entries = np.empty((len(owners), 4), np.int64)
+        entries.T[:] = owners, self.meta[owners, TASK], np.full(len(owners), kind), amounts[owners]
+        return Block(self.data, self.meta, np.concatenate([self.tally, entries]))
+
+    def noting(self, task: int, kind: Count, amount: int, owner: int = 0) -> "Block":
+        """Returns the block with one amount tallied that belongs to none of its examples."""
+        if not amount:
+            return self
+        entry = [[owner, task, kind, amount]]
+        return Block(self.data, self.meta, np.concatenate([self.tally, entry]))
+
+    def regrouped(self, data: pa.Array, origins: np.ndarray, owners: np.ndarray) -> "Block":
+        """Returns new rows made from these examples.
+
+        Args:
+          data: The new rows.
+          origins: For each new row, the example whose task, key and place it takes.
+          owners: For each example, the new row with which its tally is consumed.
+        """
+        tally = self.tally
+        if len(tally):
+            tally = tally.copy()
+            tally[:, 0] = np.append(owners, len(data))[tally[:, 0]]
+        return Block(data, self.meta.take(origins, axis=0), tally)
+
+    def permuted(self, order: np.ndarray) -> "Block":
+        owners = np.empty_like(order)
+        owners[order] = np.arange(len(order))
+        return self.regrouped(columns.take(self.data, order), order, owners)
+
+    def filtered(self, keep: np.ndarray, reason: Count) -> "Block":
+        """Returns the examples to keep, and tallies the others."""
+        if keep.all():
+            return self
+        kept = np.flatnonzero(keep)
+        owners = np.cumsum(keep) - keep
+        return self.counting(reason, ~keep).regrouped(columns.take(self.data, kept), kept, owners)
+
+    def split(self, at: int) -> tuple["Block", "Block"]:
+        """Returns the examples before an index, and the rest."""
+        early = late = self.tally
+        if len(self.tally):
+            before = self.tally[:, 0] < at
+            early = self.tally.compress(before, axis=0)
+            late = self.tally.compress(~before, axis=0)
+            late[:, 0] -= at
+        return (
+            Block(self.data.slice(0, at), self.meta[:at], early),
+            Block(self.data.slice(at), self.meta[at:], late),
+        )
+
+
+def concatenate(blocks: Sequence[Block]) -> Block:
+    if len(blocks) == 1:
+        return blocks[0]
+    tally = np.concatenate([block.tally for block in blocks])
+    if len(tally):
+        firsts = columns.offsets_of(np.array([len(block) for block in blocks]))[:-1]
+        tally[:, 0] += np.repeat(firsts, [len(block.tally) for block in blocks])
+    filled = [block for block in blocks if len(block)] or blocks[:1]
+    if len(filled) == 1:
+        return Block(filled[0].data, filled[0].meta, tally)
+    data = pa.concat_arrays([block.data for block in filled])
+    return Block(data, np.concatenate([block.meta for block in filled]), tally)
+
+
+def totals(tally: np.ndarray, tasks: int) -> np.ndarray:
+    """Returns a tally's sums, with a row for each task and a column for each kind."""
+    sums = np.zeros(tasks * len(Count), np.int64)
+    np.add.at(sums, tally[:, 1] * len(Count) + tally[:, 2], tally[:, 3])
+    return sums.reshape(tasks, len(Count))

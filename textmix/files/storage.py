@@ -1,0 +1,129 @@
+"""The bytes of data files, plain or compressed. No file stays open between two reads."""
+
+import dataclasses
+import io
+import lzma
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from textmix import files
+from textmix.engine.errors import TextmixError, check_positive, choices
+
+# About how much of a file is parsed at a time. It decides the order of shuffled data, so a change
+# needs a new version of the loader's state.
+PIECE_BYTES = 256 << 10
+MAX_RECORD_BYTES = 64 << 20
+TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB."
+_MAX_CHUNKS = 100_000
+_REMOTE_PIECES = 8  # A request costs about as much as reading this many pieces.
+_TYPICAL_RATIO = 3
+_ENDINGS = {"gz": "gzip", "gzip": "gzip", "zlib": "zlib", "zz": "zlib", "bz2": "bz2", "xz": "xz"}
+_ENDINGS |= {"zst": "zstd", "zstd": "zstd"}
+_SIGNATURES = {b"\x1f\x8b\x08": "GZIP", b"\x28\xb5\x2f\xfd": "ZSTD", b"\xfd7zXZ\x00": "XZ"}
+
+
+def read(file: files.File, start: int, stop: int) -> bytes:
+    """Returns a range of the bytes that a file had when it was listed."""
+    stop = min(stop, file.size)
+    if start >= stop:
+        return b""
+    try:
+        data = files.read(file.path, start, stop)
+    except OSError as error:
+        raise TextmixError(f"Cannot read {file.path}: {error}") from error
+    if len(data) < stop - start:
+        raise TextmixError(f"{file.path} became shorter while it was read. Start the run again.")
+    return data
+
+
+class Reader(io.RawIOBase):
+    """A file object that opens its file anew for each read."""
+
+    def __init__(self, file: files.File):
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = (0, self._position, self._file.size)[whence] + offset
+        return self._position
+
+    def readinto(self, target: Any) -> int:
+        data = read(self._file, self._position, self._position + len(target))
+        target[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def pieces_per_chunk(listed: Sequence[files.File]) -> int:
+    """Returns how many pieces a chunk of these files should hold."""
+    least = _REMOTE_PIECES if any(files.is_remote(file.path) for file in listed) else 1
+    return max(least, math.ceil(sum(file.size for file in listed) / PIECE_BYTES / _MAX_CHUNKS))
+
+
+def refuse_archive(path: str, head: bytes) -> None:
+    """Explains a compressed file that is being read as a plain one."""
+    for signature, name in _SIGNATURES.items():
+        if head.startswith(signature):
+            raise TextmixError(f"{path} is compressed. Pass compression_type={name!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """How a source's files are stored, and how much of one to fetch at a time."""
+
+    compression_type: str | None = None
+    buffer_size: int | None = None
+
+    def __post_init__(self) -> None:
+        known = {name.upper() for name in _ENDINGS.values()}
+        if self.compression_type and str(self.compression_type).upper() not in known:
+            raise TextmixError(
+                f"Unknown compression_type {self.compression_type!r}. "
+                f"{choices(self.compression_type, known, 'types')} '' means none."
+            )
+        if self.buffer_size is not None:
+            check_positive("buffer_size", self.buffer_size)
+
+    def compression(self, file: files.File) -> str:
+        if self.compression_type is not None:
+            return self.compression_type.lower()
+        return _ENDINGS.get(file.path.rpartition(".")[2].lower(), "")
+
+    def size(self, file: files.File) -> int:
+        """Returns about how large a file is once unpacked."""
+        return file.size * (_TYPICAL_RATIO if self.compression(file) else 1)
+
+    def parts(self, file: files.File, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        """Yields the unpacked bytes, `PIECE_BYTES` at a time. Only plain files take a range."""
+        fetch = self.buffer_size or PIECE_BYTES * pieces_per_chunk([file])
+        if compression := self.compression(file):
+            yield from _unpacked(file, compression, min(fetch, file.size + 1))
+            return
+        stop = file.size if stop is None else stop
+        fetch = math.ceil(fetch / PIECE_BYTES) * PIECE_BYTES
+        for position in range(start, min(stop, file.size), fetch):
+            data = read(file, position, min(position + fetch, stop))
+            for offset in range(0, len(data), PIECE_BYTES):
+                yield data[offset : offset + PIECE_BYTES]
+
+
+def _unpacked(file: files.File, compression: str, fetch: int) -> Iterator[bytes]:
+    packed = io.BufferedReader(Reader(file), fetch)
+    codec = "gzip" if compression == "zlib" else compression  # Arrow's gzip reads both.
+    try:
+        with lzma.open(packed) if codec == "xz" else pa.CompressedInputStream(packed, codec) as out:
+            while part := out.read(PIECE_BYTES):
+                yield part
+    except (OSError, EOFError, lzma.LZMAError) as error:
+        raise TextmixError(
+            f"Cannot unpack {file.path} as {compression}: {error}. If the file is whole, pass "
+            "the right compression_type ('' for none)."
+        ) from error

@@ -1,0 +1,212 @@
+"""Digests of code and values that are the same in any process and on any machine."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import datetime
+import enum
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import numbers
+import os
+import re
+import string
+import sys
+import sysconfig
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from absl import flags
+
+from textmix.engine import tf_private
+from textmix.engine.dtypes import DType
+from textmix.engine.lazy import tf
+from textmix.fingerprints import code
+
+_MAX_DEPTH = 40
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, re.Pattern)
+_PLAIN_TEXT = (os.PathLike, DType, np.dtype, numbers.Number, datetime.date)
+_RECORDS = (argparse.Namespace, types.SimpleNamespace, string.Template)
+
+
+def digest(value: Any) -> str:
+    """Returns a digest of a value, or of a function's code and all that the code refers to.
+
+    Comments, docstrings, layout and a function's own name do not count. Users' code is followed
+    through closures, defaults and globals. So is the installed package of a function that is
+    given itself. Other libraries count by name, and variables that the code changes not at all.
+    """
+    return hashlib.sha256(repr(_Walk().describe(value, True)).encode()).hexdigest()[:32]
+
+
+def _is_ours(module: str | None) -> bool:
+    return (module or "").partition(".")[0] == "textmix"
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):  # A script, or a module that was made in memory.
+        return False
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    found = any(place.startswith(_INSTALLED) for place in places if place)
+    return found or package in sys.stdlib_module_names or package == "textmix"
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self._inside: list[int] = []
+        self._done: dict[int, tuple[Any, str]] = {}  # Holds each value, so that ids stay unique.
+        self._followed: set[str] = set()  # The installed packages of the functions given.
+
+    def _is_library(self, module: str | None) -> bool:
+        package = (module or "").partition(".")[0]
+        return package not in self._followed and _is_installed(package)
+
+    def describe(self, value: Any, given: bool = False) -> Any:
+        if isinstance(value, _PLAIN):
+            return (value.pattern, value.flags) if isinstance(value, re.Pattern) else repr(value)
+        if id(value) in self._inside or len(self._inside) > _MAX_DEPTH:
+            return "..."
+        if id(value) not in self._done:
+            self._inside.append(id(value))
+            found = repr(self._describe(value, given)).encode()
+            self._done[self._inside.pop()] = value, hashlib.sha256(found).hexdigest()
+        return self._done[id(value)][1]
+
+    def _describe(self, value: Any, given: bool) -> Any:
+        if isinstance(value, flags.FlagValues):  # Its attributes are flags. See `_used`.
+            return "flags"
+        if not inspect.isclass(value) and hasattr(type(value), "_fingerprint"):
+            return value._fingerprint()
+        if isinstance(value, Mapping):
+            pairs = [(self.describe(k), self.describe(v, given)) for k, v in value.items()]
+            return sorted(pairs, key=repr)
+        if isinstance(value, list | tuple):
+            return [self.describe(item, given) for item in value]
+        if isinstance(value, set | frozenset):
+            return sorted(map(self.describe, value))
+        if isinstance(value, _PLAIN_TEXT) and not isinstance(value, np.generic):
+            return str(value)
+        if isinstance(value, np.ndarray | np.generic):
+            return _array(value)
+        if "tensorflow" in sys.modules and (found := self._tensorflow(value)) is not None:
+            return found
+        if isinstance(value, flags.FlagHolder):
+            return self.describe(value._flagvalues[value.name].value)
+        if isinstance(value, _RECORDS):
+            return self.describe(vars(value))
+        if isinstance(value, functools.partial):
+            order = _key_orders([*value.args, *dict(sorted(value.keywords.items())).values()])
+            bound = self.describe([value.args, value.keywords, *order])
+            return self.describe(value.func, given), bound
+        if inspect.ismethod(value):
+            return self.describe([value.__func__, value.__self__], given)
+        if hasattr(value, "__wrapped__") and (
+            not inspect.isfunction(value) or self._is_library(value.__globals__.get("__name__"))
+        ):
+            options = getattr(value, "textmix_options", None)
+            return self.describe(value.__wrapped__, given), self.describe(options)
+        if inspect.isfunction(value):
+            return self._function(value, given)
+        if inspect.ismodule(value):
+            return value.__name__
+        if inspect.isbuiltin(value):
+            return value.__name__, self.describe(value.__self__)
+        if inspect.isclass(value):
+            return self._class(value)
+        library = self._is_library(type(value).__module__)
+        if dataclasses.is_dataclass(value) and library:
+            # Leaving out defaults lets a later release add a field.
+            named = [(f, _field(value, f.name)) for f in dataclasses.fields(value)]
+            changed = {f.name: v for f, v in named if v is not f.default}
+            return type(value).__name__, self.describe(changed)
+        if library and not given and not _is_ours(type(value).__module__):
+            return type(value).__name__
+        return self.describe(type(value)), self.describe(getattr(value, "__dict__", None))
+
+    def _tensorflow(self, value: Any) -> Any:
+        """Describes one of TensorFlow's values. Returns None for any other."""
+        if isinstance(value, tf.DType | tf.TypeSpec | tf.TensorShape):
+            return str(value)
+        if isinstance(value, tf.Variable | tf.Tensor) and hasattr(value, "numpy"):
+            return _array(value)
+        if isinstance(value, tf.lookup.StaticHashTable):
+            keys, values = (part.numpy().tolist() for part in value.export())
+            return sorted(zip(keys, values, strict=True)), self.describe(value.default_value)
+        if isinstance(value, tf.lookup.StaticVocabularyTable):
+            return self.describe(tf_private.table_parts(value))
+        return None
+
+    def _class(self, kind: type) -> Any:
+        if self._is_library(kind.__module__):
+            return kind.__name__
+        members = {
+            name: getattr(member, "fget", getattr(member, "__func__", member))
+            for name, member in vars(kind).items()
+            if name in ("__init__", "__call__") or not name.startswith(("__", "_abc_"))
+        }
+        return self.describe([kind.__bases__, members])
+
+    def _used(self, value: Any, names: set[str], within: tuple[Any, ...] = ()) -> Any:
+        """Returns those members of a user's module, or those flags, that some code names."""
+        if isinstance(value, flags.FlagValues):
+            return {name: value[name].value for name in sorted(names) if name in value}
+        if not inspect.ismodule(value) or value in within:
+            return value
+        if self._is_library(value.__name__) and value is not flags:
+            return value
+        found = sorted(names & vars(value).keys())
+        return {name: self._used(vars(value)[name], names, (*within, value)) for name in found}
+
+    def _function(self, function: Any, given: bool) -> Any:
+        body, scope = function.__code__, function.__globals__
+        package = (scope.get("__name__") or "").partition(".")[0]
+        if given and package not in (*sys.stdlib_module_names, "textmix", "tensorflow"):
+            self._followed.add(package)
+        outer = {}
+        for name, cell in zip(body.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # A variable that has no value yet.
+                outer[name] = cell.cell_contents
+        if self._is_library(package):
+            return function.__name__, self.describe(list(outer.values()))
+        source, names = code.source_of(body, body.co_filename), set(code.names_in(body))
+        outer |= {name: scope[name] for name in sorted(names & scope.keys())}
+        outer = {name: value for name, value in outer.items() if not code.writes(source, name)}
+        for name in code.imports_in(body, scope.get("__package__")):
+            if not self._is_library(name):
+                with contextlib.suppress(ImportError):  # A member that is no module.
+                    outer[f"import {name}"] = importlib.import_module(name)
+        used = {name: self._used(value, names) for name, value in outer.items()}
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        order = _key_orders([*used.values(), *defaults]) if code.loops(body) else []
+        return source, self.describe([used, defaults, order])
+
+
+def _field(value: Any, name: str) -> Any:
+    """Returns a dataclass's field as it is stored, because reading a dtype imports TensorFlow."""
+    stored = getattr(value, "__dict__", {})
+    return stored[name] if name in stored else getattr(value, name)
+
+
+def _array(value: Any) -> Any:
+    array = np.asarray(value)
+    return (
+        array.dtype.str,
+        array.shape,
+        array.tolist() if array.dtype.kind == "O" else array.tobytes(),
+    )
+
+
+def _key_orders(values: list[Any]) -> list[list[Any]]:
+    """Returns the order of each dict's keys, for code that may depend on it."""
+    return [list(value) for value in values if isinstance(value, Mapping)]

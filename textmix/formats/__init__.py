@@ -1,0 +1,1 @@
+"""File formats: from bytes to chunks of Arrow columns."""

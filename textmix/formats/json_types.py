@@ -1,0 +1,140 @@
+"""Finds the Arrow type of JSON records, and says how a record departs from it."""
+
+import collections
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from textmix.engine.errors import TextmixError, choices
+from textmix.formats import tables
+from textmix.formats.tables import Path
+
+_KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false"}
+_KINDS |= {int: "a number", float: "a number"}
+_TEXT = pa.large_binary()
+_DECLARABLE = {str: _TEXT, int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+
+
+class Fault(Exception):
+    """What is wrong with one record."""
+
+
+def declared(fields: Any) -> dict[str, pa.DataType]:
+    """Returns the types that a `fields` argument states."""
+    if not isinstance(fields, Mapping):
+        return {}
+    for name, kind in fields.items():
+        if kind is not None and not any(kind is known for known in _DECLARABLE):
+            raise TextmixError(
+                f"The type of the field {name!r} must be str, int, float, bool or None, "
+                f"not {kind!r}."
+            )
+    return {name: _DECLARABLE[kind] for name, kind in fields.items() if kind is not None}
+
+
+def load(line: bytes) -> dict[str, Any]:
+    try:
+        record = json.loads(line.decode())
+    except json.JSONDecodeError as error:
+        raise Fault(
+            f"the line is not valid JSON: {error.msg.removesuffix(' at')} at column "
+            f"{error.colno}. Write one whole object a line."
+        ) from None
+    except RecursionError:
+        raise Fault(f"{tables.TOO_DEEP} Flatten it.") from None
+    except ValueError:
+        raise Fault("a number has thousands of digits. Write it as text.") from None
+    if not isinstance(record, dict):
+        found = _KINDS.get(type(record), "null")
+        raise Fault(f"expected a JSON object, found {found}. Write one object a line.")
+    return record
+
+
+def infer(
+    records: Sequence[Any],
+    fields: Sequence[str] | None,
+    types: Mapping[str, pa.DataType],
+    on_rare: Callable[[str], None],
+) -> pa.DataType:
+    """Returns the type that most of the records have, so that an odd first one is blamed.
+
+    A key counts if `fields` names it or most objects have it. The others go to `on_rare`.
+    """
+
+    def kind_of(values: Sequence[Any], path: Path, depth: int) -> pa.DataType:
+        name = ".".join(path)
+        votes = collections.Counter(_KINDS[type(value)] for value in values if value is not None)
+        winner = votes.most_common(1)[0][0] if votes else "text"
+        values = [value for value in values if _KINDS.get(type(value)) == winner]
+        if depth > tables.MAX_DEPTH:
+            return _TEXT
+        if winner == "a list":
+            return pa.list_(kind_of([item for row in values for item in row], path, depth + 1))
+        if winner == "an object":
+            return pa.struct(members(values, path, depth))
+        if name in types:
+            return types[name]
+        if winner == "a number":
+            return pa.int64() if all(type(value) is int for value in values) else pa.float64()
+        return _TEXT if winner == "text" else pa.bool_()
+
+    def members(objects: Sequence[Any], path: Path, depth: int) -> dict[str, pa.DataType]:
+        by_key = collections.defaultdict(list)
+        for entry in objects:
+            for key, value in entry.items():
+                by_key[key].append(value)
+        found = {}
+        for key, values in by_key.items():
+            inner = (*path, key.encode(errors="replace").decode())
+            name = ".".join(inner)
+            named = any(f"{field}.".startswith(f"{name}.") for field in fields or ())
+            if named or 2 * len(values) + (key in objects[0]) > len(objects):
+                found[inner[-1]] = kind_of(values, inner, depth + 1)
+            elif not fields or any(tables.covers(field, inner) for field in fields):
+                on_rare(name)
+        return found
+
+    return kind_of(records, (), 0)
+
+
+def plain(kind: pa.DataType) -> Any:
+    """Returns a type as dicts, one-item lists and Python types, which `conform` walks quickly."""
+    if pa.types.is_struct(kind):
+        return {field.name: plain(field.type) for field in kind}
+    if pa.types.is_large_list(kind):
+        return [plain(kind.value_type)]
+    return next(python for python, arrow in _DECLARABLE.items() if arrow == kind)
+
+
+def conform(value: Any, shape: Any, name: str = "") -> Any:
+    """Returns the parts of a value that a shape from `plain` has, or raises a `Fault`."""
+    wanted, found = shape if isinstance(shape, type) else type(shape), type(value)
+    if value is None:
+        raise Fault(f"the field {name!r} is null. {tables.UNSELECT}")
+    if _KINDS[found] != _KINDS[wanted]:
+        raise Fault(
+            f"the field {name!r} holds {_KINDS[found]}, where {_KINDS[wanted]} is expected. "
+            f"Give it one type in all records. {tables.UNSELECT}"
+        )
+    if wanted is list:
+        return [conform(item, shape[0], name) for item in value]
+    if wanted is dict:
+        prefix = f"{name}." if name else ""
+        for key in shape:
+            if key not in value:
+                hint = choices(key, list(value)[:100], "fields there")
+                raise Fault(f"the field {prefix + key!r} is missing. {hint} {tables.UNSELECT}")
+        return {key: conform(value[key], inner, prefix + key) for key, inner in shape.items()}
+    if wanted is int and (found is float or not -(2**63) <= value < 2**63):
+        raise Fault(
+            f"the field {name!r} holds {value!r:.40}, where a whole number of 64 bits is "
+            f"expected. Declare its type, as in fields={{{name!r}: float}}."
+        )
+    try:
+        return value.encode() if wanted is str else wanted(value)
+    except UnicodeEncodeError:
+        raise Fault(f"the field {name!r} holds half of a surrogate pair. Mend the text.") from None
+    except OverflowError:
+        raise Fault(f"the field {name!r} holds too large a number. Write it as text.") from None

@@ -1,0 +1,235 @@
+"""Reads text files as blocks of whole lines, from the start or from any byte range."""
+
+import codecs
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from textmix import files
+from textmix.engine import columns
+from textmix.engine.errors import TextmixError
+from textmix.files import storage
+from textmix.files.storage import PIECE_BYTES
+from textmix.formats import decoding, record_index
+from textmix.formats.bad_records import BadRecords
+from textmix.reading import spooling
+from textmix.reading.chunks import Chunk, Location, Piece
+
+_SLACK = 16 << 10  # Read past a range, in the hope that its last line ends there.
+_COUNTED_BYTES = 256 << 20  # A mere warning does not count the lines of more than this.
+
+
+@dataclasses.dataclass(frozen=True)
+class Parsed:
+    """The records of a block. Lines are counted from the block's first, which is 0.
+
+    Attributes:
+      data: The good records.
+      lines: The line on which each of them starts.
+      faults: What is wrong with each bad record, by its line.
+      span: The number of lines in the block.
+    """
+
+    data: pa.Array
+    lines: np.ndarray
+    faults: Mapping[int, str]
+    span: int
+
+
+def _count_lines(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))
+
+
+def _measure(data: bytes, _: int) -> tuple[int, int]:
+    return data.rfind(b"\n") + 1, _count_lines(data)
+
+
+LINES = record_index.Framing(_measure, 0, "line", "Check that lines end in LF or CRLF.")
+
+
+def split(block: bytes) -> pa.Array:
+    """Returns the lines of a block, without their LF or CRLF."""
+    if b"\r" in block:
+        block = block.replace(b"\r\n", b"\n")
+    ends = np.flatnonzero(np.frombuffer(block, np.uint8) == 10)
+    edges = np.zeros(len(ends) + 1, np.int64)
+    np.subtract(ends, np.arange(len(ends)), out=edges[1:])
+    return columns.strings(block.replace(b"\n", b""), edges)
+
+
+def parse(block: bytes, encoding: str) -> Parsed:
+    """Makes a record of each line."""
+    texts = split(block)
+    kept = np.arange(len(texts))
+    if not (bad := decoding.invalid_rows(texts)):
+        return Parsed(texts, kept, {}, len(texts))
+    kept = np.delete(kept, bad)
+    faults = dict.fromkeys(bad, decoding.invalid(encoding))
+    return Parsed(texts.take(kept), kept, faults, len(texts))
+
+
+def _after_lines(parts: Iterable[bytes], count: int) -> Iterator[bytes]:
+    for part in parts:
+        if count:
+            *passed, part = part.split(b"\n", count)
+            if count := count - len(passed):
+                continue
+        yield part
+
+
+@dataclasses.dataclass
+class TextFile:
+    """A text file, less its byte order mark and its first `header` lines."""
+
+    file: files.File
+    storage: storage.Storage
+    encoding: str
+    header: int = 0
+
+    @property
+    def is_seekable(self) -> bool:
+        return not self.storage.compression(self.file) and decoding.is_seekable(self.encoding)
+
+    def stream(self) -> Iterator[bytes]:
+        """Yields all the text as UTF-8, cut anywhere."""
+        parts = self.storage.parts(self.file)
+        head = next(parts, b"")
+        decoding.check_head(self.file.path, head[:256], self.encoding)
+        text = decoding.as_utf8(self.file.path, itertools.chain([head], parts), self.encoding)
+        yield next(text, b"").removeprefix(codecs.BOM_UTF8)
+        yield from text
+
+    @functools.cached_property
+    def _body(self) -> int:
+        """Where the first record of a seekable file starts."""
+        head = storage.read(self.file, 0, 256)
+        decoding.check_head(self.file.path, head, self.encoding)
+        if not self.header:
+            return len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+        left, position = self.header, 0
+        for part in self.storage.parts(self.file):
+            ends = np.flatnonzero(np.frombuffer(part, np.uint8) == 10)
+            if len(ends) >= left:
+                return position + int(ends[left - 1]) + 1
+            left, position = left - len(ends), position + len(part)
+        return position
+
+    def _range(self, start: int, stop: int) -> Iterator[bytes]:
+        """Yields the lines that start within a byte range, cut anywhere."""
+        inside = start <= self._body
+        position = self._body if inside else start - 1
+        if position >= stop:
+            return
+        for part in self._fetch(position, stop):
+            first = 0 if inside else part.find(b"\n", 0, stop - 1 - position) + 1
+            inside = inside or first > 0
+            last = part.find(b"\n", max(0, stop - 1 - position)) + 1
+            position += len(part)
+            if inside:
+                yield part[first : last or None]
+            if last or (not inside and position >= stop - 1):
+                return
+
+    def _fetch(self, start: int, stop: int) -> Iterator[bytes]:
+        if stop - start <= PIECE_BYTES + 1:
+            yield storage.read(self.file, start, stop + _SLACK)
+        else:
+            yield from self.storage.parts(self.file, start, stop + _SLACK)
+        yield from self.storage.parts(self.file, stop + _SLACK)
+
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        """Yields UTF-8 lines that all end in LF: those of a byte range, or else all."""
+        if stop is None:
+            parts = _after_lines(self.stream(), self.header)
+        else:
+            parts = decoding.as_utf8(self.file.path, self._range(start, stop), self.encoding)
+        held: list[bytes] = []
+        size = done = 0
+        for part in parts:
+            cut = part.rfind(b"\n") + 1
+            if size + (part.find(b"\n") if cut else len(part)) > storage.MAX_RECORD_BYTES:
+                raise TextmixError(
+                    f"{self._where_block(start, stop, done)}: {storage.TOO_LARGE} Check that "
+                    "lines end in LF or CRLF, or cut the text into shorter lines."
+                )
+            if cut:
+                block, held, size, done = b"".join([*held, part[:cut]]), [], 0, done + 1
+                yield block
+            held.append(part[cut:])
+            size += len(part) - cut
+        if size:
+            last = b"".join([*held, b"\n"])
+            if not (start or done) and last.find(b"\r", 0, -2) >= 0:
+                raise TextmixError(
+                    f"The lines of {self.file.path} end in CR alone. Save it with LF or CRLF."
+                )
+            yield last
+
+    def _where_block(self, start: int, stop: int | None, index: int) -> Location:
+        earlier = itertools.islice(self.blocks(start, stop), index)
+        return self.where(start, sum(block.count(b"\n") for block in earlier))
+
+    def where(self, start: int, line: int) -> Location:
+        """Locates a line, given its index among the lines of the range that begins at `start`."""
+        if not start or start <= self._body:
+            return Location(self.file.path, self.header + line + 1)
+        offset, before = record_index.of(self.file, LINES).at((start - 1) // PIECE_BYTES)
+        before += sum(
+            part.count(b"\n") for part in self.storage.parts(self.file, offset, start - 1)
+        )
+        return Location(self.file.path, before + line + 2)
+
+    def roughly_where(self, start: int, line: int) -> Location | str:
+        """Like `where`, but it does not count the lines of a large file for a mere warning."""
+        if start > _COUNTED_BYTES:
+            return f"{self.file.path}, line {line + 1} after byte {start}"
+        return self.where(start, line)
+
+
+def piece_of(parsed: Parsed, before: int, bad: BadRecords, where: Callable[[int], object]) -> Piece:
+    """Returns the piece of a block that follows `before` lines of its chunk."""
+    faults = {before + line: fault for line, fault in parsed.faults.items()}
+    return Piece(parsed.data, bad.handle(faults, where), before + parsed.lines)
+
+
+def filled(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    return (piece for piece in pieces if piece.skipped or len(piece.data))
+
+
+def chunks(
+    texts: Sequence[TextFile], parser: Callable[[bytes], Parsed], bad: BadRecords
+) -> list[Chunk]:
+    """Cuts files that hold a record a line into chunks, without reading them."""
+
+    def chunk(text: TextFile, start: int, stop: int | None, size: int) -> Chunk:
+        blame = functools.partial(text.roughly_where if bad.skips else text.where, start)
+
+        def parse(block: bytes, before: int) -> Piece:
+            return piece_of(parser(block), before, bad, blame)
+
+        def unparsed() -> Iterator[Callable[[], Piece]]:
+            before, previous = 0, b""
+            for block in text.blocks(start, stop):
+                before, previous = before + _count_lines(previous), block
+                yield functools.partial(parse, block, before)
+
+        def read() -> Iterator[Piece]:
+            return filled(piece() for piece in unparsed())
+
+        where = functools.partial(text.where, start)
+        return Chunk(read, size, where, group=text.file.path, unparsed=unparsed)
+
+    step = PIECE_BYTES * storage.pieces_per_chunk([text.file for text in texts])
+    found = []
+    for text in texts:
+        size = text.file.size
+        if text.is_seekable:
+            starts = range(0, size, step)
+            found += [chunk(text, at, at + step, min(step, size - at)) for at in starts]
+        elif size:
+            found.append(chunk(text, 0, None, text.storage.size(text.file)))
+    return spooling.spread(found)

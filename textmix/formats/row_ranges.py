@@ -1,0 +1,103 @@
+"""Ranges of a binary file's rows, which become chunks once it is known how to decode them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from textmix.engine.errors import TextmixError
+from textmix.formats import tables
+from textmix.formats.bad_records import BadRecords
+from textmix.reading.chunks import Chunk, Location, Piece
+
+# From rows to the column of the good ones, and what is wrong with each of the others.
+Decoder = Callable[[Any], tuple[pa.Array, dict[int, str]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class RowRange:
+    """Consecutive rows of a file.
+
+    Attributes:
+      path: The file.
+      read: Yields the rows, as Arrow arrays or batches.
+      size: About how many bytes they take.
+      first: The index of the first in its file.
+      count: How many there are, if known.
+      spooled: As in `Chunk`.
+    """
+
+    path: str
+    read: Callable[[], Iterator[Any]]
+    size: int
+    first: int = 0
+    count: int | None = None
+    spooled: bool = False
+
+
+def clipped(batches: Iterable[Any], start: int, stop: int) -> Iterator[Any]:
+    """Yields the rows `start:stop` of consecutive batches."""
+    for batch in batches:
+        if start < len(batch):
+            yield batch.slice(max(start, 0), stop - max(start, 0))
+        start, stop = start - len(batch), stop - len(batch)
+        if stop <= 0:
+            return
+
+
+def within(parts: Iterable[RowRange], start: int, stop: int) -> Iterator[RowRange]:
+    """Yields the rows `start:stop` of a file, from its spans, whose counts are known."""
+
+    def read(span: RowRange, low: int, high: int) -> Iterator[Any]:
+        return clipped(span.read(), low - span.first, high - span.first)
+
+    for span in parts:
+        count = span.count or 0
+        low, high = max(start, span.first), min(stop, span.first + count)
+        if low >= high:
+            continue
+        size, reader = span.size * (high - low) // count, functools.partial(read, span, low, high)
+        yield span if high - low == count else RowRange(span.path, reader, size, low, high - low)
+
+
+def check_count(path: str, found: int, stated: int | None) -> None:
+    if stated is not None and found != stated:
+        raise TextmixError(
+            f"{path} holds {found} records, but its dataset lists {stated}. Delete its folder "
+            "and prepare it again."
+        )
+
+
+def counted(read: Callable[[], Iterator[Any]], path: str, stated: int | None) -> Iterator[Any]:
+    """Yields a whole file's rows, and checks their number."""
+    found = 0
+    for rows in read():
+        found += len(rows)
+        yield rows
+    check_count(path, found, stated)
+
+
+def chunk(
+    span: RowRange, decode: Decoder, bad: BadRecords, unit: str, shift: Callable[[], int] = int
+) -> Chunk:
+    """Returns a span's chunk. `shift` adds to `span.first` what only a scan can tell."""
+
+    def where(row: int) -> Location:
+        return Location(span.path, span.first + shift() + row + 1, unit)
+
+    def read() -> Iterator[Piece]:
+        before = 0
+        for rows in span.read():
+            column, faults = decode(rows)
+            skipped = bad.handle({before + row: fault for row, fault in faults.items()}, where)
+            kept = before + np.delete(np.arange(len(rows)), list(faults))
+            before += len(rows)
+            for part in tables.cut(column):
+                yield Piece(part, skipped, kept[: len(part)])
+                skipped, kept = 0, kept[len(part) :]
+
+    count = None if bad.skips else span.count
+    return Chunk(read, span.size, where, count, span.path, spooled=span.spooled)

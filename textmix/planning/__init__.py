@@ -1,0 +1,1 @@
+"""From a task or mixture, and a request, to a plan."""

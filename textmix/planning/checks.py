@@ -1,0 +1,104 @@
+"""Checks that a task's examples are what its output features say."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from absl import logging
+
+from textmix.definitions.pipeline import Pipeline
+from textmix.engine import columns, dtypes, specs, trimming
+from textmix.engine.blocks import Block
+from textmix.engine.dtypes import dtype_of
+from textmix.engine.errors import TextmixError, choices
+from textmix.engine.plans import Step
+from textmix.engine.requests import ReadRequest
+from textmix.preprocessors import eos
+from textmix.preprocessors.roles import Features
+from textmix.vocabularies.feature import Feature
+
+
+def check_features(features: Any) -> None:
+    if not isinstance(features, Mapping) or not all(
+        isinstance(feature, Feature) for feature in features.values()
+    ):
+        raise TextmixError(
+            "output_features must be a dict such as {'targets': textmix.Feature(vocabulary)}, "
+            f"not {features!r}."
+        )
+    leaders = [key for key, feature in features.items() if not feature.aligned_with]
+    for key, feature in features.items():
+        if feature.aligned_with not in (None, *leaders):
+            hint = choices(feature.aligned_with, leaders, "features that it can follow")
+            raise TextmixError(f"{key!r} is aligned with {feature.aligned_with!r}. {hint}")
+
+
+def check_lengths(features: Features, lengths: trimming.Lengths | None) -> None:
+    """Refuses a mistyped name. Spare lengths are fine if every feature has one."""
+    for key, length in (lengths or {}).items():
+        if key in features:
+            trimming.limits_of(key, length)
+        elif any(k not in (lengths or {}) and not f.aligned_with for k, f in features.items()):
+            hint = choices(key, features, "output features")
+            raise TextmixError(f"sequence_length names {key!r}, which is no feature. {hint}")
+
+
+def check_outputs(pipeline: Pipeline, features: Features) -> None:
+    found = pipeline.schema.spec
+    for key, feature in features.items():
+        maker = f"step {pipeline.makers[key]!r}" if key in pipeline.makers else "the source"
+        if key not in found:
+            if feature.required:
+                cause = f"{maker} dropped it" if key in pipeline.makers else "no step makes it"
+                hint = choices(key, found, "features after the last step")
+                raise TextmixError(f"the output feature {key!r} is missing: {cause}. {hint}")
+            continue
+        spec = found[key]
+        if not isinstance(spec, specs.TensorSpec):
+            raise TextmixError(f"{key!r} must be one tensor, but {maker} gives {spec}.")
+        if spec.dtype != dtype_of(feature) or spec.rank != feature.rank:
+            remedy = (
+                "Add textmix.preprocessors.tokenize after it."
+                if spec.dtype == dtypes.string != dtype_of(feature)
+                else "Change that step, or the Feature's dtype and rank."
+            )
+            raise TextmixError(
+                f"{key!r} must be {dtype_of(feature).name} of rank {feature.rank}, but {maker} "
+                f"gives {spec.dtype.name} of rank {spec.rank}. {remedy}"
+            )
+
+
+def lacks_eos(block: Block, key: str, eos_id: int) -> bool:
+    """Returns whether most of a feature's sequences end in another token."""
+    lengths = columns.lengths(block[key])
+    last = columns.to_numpy(columns.values(block[key]))[np.cumsum(lengths)[lengths > 0] - 1]
+    return 2 * int(np.count_nonzero(last == eos_id)) < len(last)
+
+
+def eos_warning(pipeline: Pipeline, features: Features, request: ReadRequest) -> list[Step]:
+    """Returns a step that warns once if the data lacks EOS, which a user's step may have added."""
+    if request.lengths_only or any(step.name == eos.APPEND_EOS for step in pipeline.transforms):
+        return []
+    ids = {
+        key: features[key].vocabulary.eos_id
+        for key in eos.ended_features(pipeline.schema, features)
+        if features[key].rank == 1 and dtype_of(features[key]).is_integer
+    }
+    calls = request.once((request.task, "EOS"), itertools.count)
+
+    def run(block: Block) -> Block:
+        if next(calls) == 0 and (
+            keys := [
+                k for k, eos_id in ids.items() if eos_id is None or lacks_eos(block, k, eos_id)
+            ]
+        ):
+            logging.warning(
+                "%s%s has add_eos=True, but no step appends EOS. Add "
+                "textmix.preprocessors.append_eos_after_trim after tokenize, or set add_eos=False.",
+                request.label,
+                " and ".join(map(repr, keys)),
+            )
+        return block
+
+    return [Step("check EOS", pipeline.schema, run, graph=lambda dataset: dataset)] if ids else []

@@ -1,0 +1,92 @@
+"""The plan of any provider, also of one whose subclass makes its own dataset."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from textmix import tfdata
+from textmix.definitions import identity
+from textmix.definitions.base import is_overridden
+from textmix.engine import columns
+from textmix.engine.blocks import TASK, Block, Count
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Plan, Step
+from textmix.engine.requests import ReadRequest
+from textmix.engine.shards import WHOLE
+from textmix.preprocessors import roles
+from textmix.tfdata import extending
+from textmix.vocabularies.feature import Feature
+
+
+def arguments(request: ReadRequest) -> dict[str, Any]:
+    """Returns a request as the arguments of `get_dataset`."""
+    return {
+        "sequence_length": request.sequence_length,
+        "split": request.split,
+        "use_cached": request.use_cached,
+        "shuffle": request.shuffle,
+        "seed": request.seed % 2**31,
+        "shard_info": None if request.shard == WHOLE else request.shard,
+        "num_epochs": request.epochs,
+    }
+
+
+def plan_from_dataset(dataset: tf.data.Dataset, provider: Any, request: ReadRequest) -> Plan:
+    """Returns the plan of a dataset that a user's own method made for a provider."""
+    extending.refuse_batched(dataset, "mix or pack")
+    plan = tfdata.datasets.plan_of(dataset)
+
+    def relabel(block: Block) -> Block:
+        meta, tally = block.meta.copy(), block.tally.copy()
+        meta[:, TASK] = tally[:, 1] = request.index
+        return Block(block.data, meta, tally)
+
+    schema = roles.with_roles(plan.schema, provider.output_features)
+    labelled = dataclasses.replace(
+        plan,
+        start=lambda state: ((relabel(block), after) for block, after in plan.open(state)),
+        steps=(),
+        schema=schema,
+        locate=None,
+        tasks=(provider.name,),
+    )
+    return labelled.then(*counting_steps(labelled, provider.output_features, request))
+
+
+def counting_steps(plan: Plan, features: Mapping[str, Feature], request: ReadRequest) -> list[Step]:
+    """Returns the step that tallies examples and tokens, if the request asks for that."""
+
+    def run(block: Block) -> Block:
+        return block.counting(Count.EXAMPLES, 1).counting(Count.TOKENS, weigh(block))
+
+    weigh = token_counter(plan, features)
+    return [Step("count", plan.schema, run)] if request.counting else []
+
+
+def token_counter(plan: Plan, features: Mapping[str, Feature]) -> Callable[[Block], np.ndarray]:
+    """Returns the function that gives each example's tokens, over all its output features."""
+    spec = plan.schema.spec
+    keys = [k for k, f in features.items() if k in spec and f.rank and not f.aligned_with]
+    return lambda block: sum(
+        (columns.lengths(block[key]) for key in keys), np.zeros(len(block), np.int64)
+    )
+
+
+def plan_for(provider: Any, request: ReadRequest) -> Plan:
+    """Returns a provider's plan. A subclass's own `get_dataset` has the last word."""
+    if not is_overridden(provider, "get_dataset"):
+        return provider._plan(request)
+    options = arguments(request)
+    if not request.trims:
+        options["trim_output_features"] = False
+    plan = plan_from_dataset(provider.get_dataset(**options), provider, request)
+    own = {
+        f"preprocessors in {provider.name}": lambda: identity.method_digest(
+            provider, "get_dataset"
+        )[:16]
+    }
+    return dataclasses.replace(plan, fingerprints={**plan.fingerprints, **own})

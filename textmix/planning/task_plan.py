@@ -1,0 +1,114 @@
+"""Builds the plan of one task: source or cache, preprocessors, checks and trimming."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from textmix import fingerprints, service
+from textmix.cache import read as cached
+from textmix.definitions import base, identity
+from textmix.definitions.pipeline import Pipeline, Preprocessor
+from textmix.definitions.protocols import TaskDefinition
+from textmix.engine import seeds, trimming
+from textmix.engine.errors import EmptyStreamError, TextmixError
+from textmix.engine.functions import unwrapped
+from textmix.engine.plans import Plan, describe, select
+from textmix.engine.requests import ReadRequest
+from textmix.engine.shards import WHOLE
+from textmix.engine.streams import State, Stream
+from textmix.planning import checks, provider_plan, statistics
+from textmix.preprocessors import eos, fields, roles
+
+
+def _origin(task: TaskDefinition, request: ReadRequest) -> tuple[Pipeline, Any, Any]:
+    """Returns where the examples come from, with what gives their identity and their number."""
+    if request.use_cached:
+        split = request.once((task, "cache"), lambda: cached.open_split(task, request.split))
+        return split.pipeline(task, request), split.identity, lambda: split.stats["examples"]
+    if task.requires_caching:
+        raise TextmixError("it may only be read from its cache. Pass use_cached=True.")
+    return (
+        Pipeline.of(task.source._epochs, request),
+        functools.partial(identity.sampled_digest, task.source, request.split),
+        functools.partial(statistics.rough_examples, task.source, request.split),
+    )
+
+
+def _finished(pipeline: Pipeline, task: TaskDefinition, request: ReadRequest) -> Pipeline:
+    features = task.output_features
+    pipeline = pipeline.with_roles(features)
+    pipeline = pipeline.then(*roles.settle_ranks(pipeline.schema, features))
+    checks.check_outputs(pipeline, features)
+    if request.keep is not None:
+        keys = [key for key in pipeline.schema.spec if key in features or key in request.keep]
+        pipeline = pipeline.then(select(pipeline.schema, keys))
+    pipeline = pipeline.then(*checks.eos_warning(pipeline, features, request))
+    given = (request.sequence_length or {}) if request.trims else {}
+    lengths = {k: n for k, n in given.items() if k in features and k in pipeline.schema.spec}
+    return pipeline.then(trimming.trim_step(pipeline.schema, lengths)) if lengths else pipeline
+
+
+def _never_empty(plan: Plan, task: TaskDefinition, request: ReadRequest) -> Plan:
+    """Lets a shard that got no example of a tiny task repeat the whole task."""
+    seed = seeds.derive(request.seed, request.shard.index, "whole")
+
+    def stream(state: State) -> Stream:
+        whole, within = state or (False, None)
+        if not whole:
+            try:
+                yield from ((block, [False, after]) for block, after in plan.open(within))
+            except EmptyStreamError:
+                within = None
+        other = task_plan(task, dataclasses.replace(request, shard=WHOLE, seed=seed))
+        yield from ((block, [True, after]) for block, after in other.open(within))
+
+    return dataclasses.replace(plan, start=stream, steps=())
+
+
+def _untrimmed(step: Preprocessor) -> Preprocessor:
+    if unwrapped(step.function) is not eos.append_eos_after_trim:
+        return step
+    function: Callable[..., Any] = step.function
+    return Preprocessor(step.index, functools.partial(function, sequence_length=None))
+
+
+def _build(task: TaskDefinition, request: ReadRequest) -> Plan:
+    features, lengths = task.output_features, request.sequence_length
+    if fields.apply_feature_converter not in map(unwrapped, task.preprocessors):
+        checks.check_lengths(features, lengths)  # A converter checks the names that it reads.
+    if request.shuffle and not request.buffer:
+        raise TextmixError("it has shuffle_buffer_size=None, which forbids shuffle=True.")
+    steps = [] if request.use_cached else task._steps(True, None)
+    steps += task._steps(False, lengths)
+    steps = list(map(_untrimmed, steps)) if request.keep_overlong else steps
+    if request.service:
+        return _finished(service.jobs.pipeline(task, steps, request), task, request).plan(request)
+    pipeline, data, size = _origin(task, request)
+    for step in steps:
+        pipeline = pipeline.apply(step, request)
+    plan = _finished(pipeline, task, request).plan(request)
+    code = task.preprocessors[(task._cache_index or 0) * request.use_cached :]
+    facts = {
+        f"data of {task.name}": data,
+        f"preprocessors of {task.name}": lambda: fingerprints.digest(code)[:16],
+        f"features of {task.name}": lambda: fingerprints.digest(features)[:16],
+    }
+    sizes = {} if pipeline.staged else {task.name: size}
+    plan = dataclasses.replace(plan, fingerprints=facts, sizes=sizes)
+    return plan.then(*provider_plan.counting_steps(plan, features, request))
+
+
+def task_plan(task: TaskDefinition, request: ReadRequest) -> Plan:
+    if not request.use_cached:  # A cache knows its own splits, even if the source is gone.
+        base.check_split(task, request.split)
+    buffer = request.buffer or task.shuffle_buffer_size
+    request = dataclasses.replace(request, task=task.name, buffer=buffer)
+    try:
+        plan = _build(task, request)
+    except (TextmixError, OSError) as error:
+        if str(error).startswith(f"Task {task.name!r}"):
+            raise
+        raise TextmixError(request.label + describe(error)) from error
+    sharded = request.shard != WHOLE
+    return _never_empty(plan, task, request) if sharded and request.epochs is None else plan

@@ -1,0 +1,274 @@
+"""Runs a task's source and preprocessors on the workers of a tf.data service.
+
+A split is cut into *parts*, which the dispatcher hands out. A worker reads a part, applies every
+step to it, and sends the examples in pieces. So what a part gives, its random draws included,
+does not depend on the worker that takes it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from absl import logging
+
+from textmix.definitions import base
+from textmix.definitions.pipeline import Pipeline, Preprocessor
+from textmix.definitions.protocols import TaskDefinition
+from textmix.engine import seeds, specs, tf_private
+from textmix.engine.blocks import Block
+from textmix.engine.errors import TextmixError
+from textmix.engine.plans import Plan, Schema, describe, select
+from textmix.engine.requests import ReadRequest
+from textmix.engine.streams import State, Stream
+from textmix.service import graphs
+from textmix.tfdata import extending, mapping, nondeterminism, tensor_codec
+from textmix.tfdata.bridge import plain
+from textmix.tfdata.iterators import PIECE_ROWS
+
+_MIN_PARTS = 8  # Fewer files than this are each shared by several workers.
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc", "GeneratorDataset"}
+_UNSAVED = (
+    "the workers of a tf.data service give their examples in no fixed order. Use a Loader, or "
+    "read it without service=."
+)
+
+
+def check_request(provider: Any, request: ReadRequest) -> None:
+    """Refuses a request that the service would take no part in."""
+    if not isinstance(request.service, str) or not re.fullmatch(r"[\w+]+://\S+", request.service):
+        raise TextmixError(
+            f"service must be a dispatcher's address, as 'grpc://host:port', not "
+            f"{request.service!r}."
+        )
+    kind = "Mixture" if hasattr(provider, "tasks") else "Task"
+    label = f"{kind} {provider.name!r}, split {request.split!r}: "
+    if request.use_cached:
+        raise TextmixError(
+            f"{label}the workers of a tf.data service cannot read a cache. Pass use_cached=True "
+            "or service=, not both."
+        )
+    for method in ("get_dataset", "get_task_dataset"):
+        if hasattr(provider, method) and base.is_overridden(provider, method):
+            with _refusing(label, f"{type(provider).__name__}.{method}"):
+                raise TextmixError("it is Python code. Move its work into preprocessors")
+    stages = provider._stages.values() if kind == "Mixture" else ()
+    for member in dict.fromkeys(member for stage in stages for member, _ in stage):
+        check_request(member, request)
+
+
+@contextlib.contextmanager
+def _refusing(label: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reason = describe(error).rsplit("TextmixError: ", 1)[-1].strip().rstrip(".")
+        raise TextmixError(
+            f"{label}{what} cannot run on a tf.data service: {reason}. Or read it without service=."
+        ) from error
+
+
+def _refuse_python(nodes: Iterable[Any]) -> None:
+    if any(node.op in _PYTHON_OPS for node in nodes):
+        raise TextmixError(
+            "it calls Python, as tf.py_function, a generator, most vocabularies' encode_tf and "
+            "textmix's own datasets do. Write it with TensorFlow's ops, and make tokenize a "
+            "preprocessor of its own"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Steps:
+    """The preprocessors so far, each traced once as a function of a part and its salt.
+
+    Attributes:
+      spec: That of the graph's examples. Its static shapes may be less exact than `schema`'s.
+      schema: That of the same examples without the service.
+      plain: The names of the steps that see a part as a whole.
+      makers: As in `Pipeline`.
+    """
+
+    spec: specs.Spec
+    schema: Schema
+    functions: tuple[Any, ...] = ()
+    plain: tuple[str, ...] = ()
+    makers: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def then(self, name: str, graph: Callable[[Any], Any], schema: Schema | None) -> "_Steps":
+        def salted(dataset: tf.data.Dataset, salt: tf.Tensor) -> tf.data.Dataset:
+            token = mapping.GRAPH_SALT.set(salt)
+            try:
+                result = graph(dataset)
+            finally:
+                mapping.GRAPH_SALT.reset(token)
+            if not isinstance(result, tf.data.Dataset):
+                raise TextmixError(f"it returned {type(result).__name__}. Return a tf.data.Dataset")
+            return result
+
+        signature = (
+            tf.data.DatasetSpec(tensor_codec.to_tf_spec(self.spec)),
+            tf.TensorSpec([], tf.int64),
+        )
+        function = tf.function(salted, autograph=False).get_concrete_function(*signature)
+        _refuse_python(nondeterminism.nodes(function.graph))
+        spec = tensor_codec.from_tf_spec(function.structured_outputs.element_spec)
+        schema = schema or self.schema.with_spec(spec)
+        if specs.empty(spec).type != specs.empty(schema.spec).type:
+            raise TextmixError(f"it would give {spec} there, not {schema.spec}. Rewrite it")
+        old, new = (s.spec if isinstance(s.spec, Mapping) else {} for s in (self.schema, schema))
+        changed = {key: name for key in (*old, *new) if old.get(key) != new.get(key)}
+        return _Steps(
+            spec, schema, (*self.functions, function), self.plain, {**self.makers, **changed}
+        )
+
+    def apply(self, step: Preprocessor, request: ReadRequest) -> "_Steps":
+        seed = seeds.derive(request.seed, step.index)
+        try:
+            with seeds.map_seed_manager(seed):
+                transforms = extending.record(step.function, self.schema)
+        except Exception as error:
+            raise TextmixError(f"step {step.name!r} failed: {describe(error)}") from error
+        with _refusing("", f"step {step.name!r}"), seeds.map_seed_manager(seed):
+            if transforms is None:
+                steps = self.then(step.name, step.function, None)
+                return dataclasses.replace(steps, plain=(*self.plain, step.name))
+            steps = self
+            for change in transforms:
+                if not (graph := getattr(change, "graph", None)):
+                    raise TextmixError(
+                        "it has no form in TensorFlow's ops. Use the task's cache instead"
+                    )
+                steps = steps.then(step.name, graph, change.schema)
+            return steps
+
+
+def _stripes(graph: graphs.Graph, steps: _Steps, hosts: int) -> int:
+    """Returns into how many parts each file is cut, each of which takes every n-th record."""
+    if graph.ordered and not steps.plain and 0 < graph.count < _MIN_PARTS * hosts:
+        even = hosts // math.gcd(hosts, graph.count)
+        return even * math.ceil(_MIN_PARTS / (graph.count * even))
+    if 0 < graph.count < hosts:
+        cause = f"step {steps.plain[0]!r} needs whole files" if steps.plain else "it shuffles"
+        raise TextmixError(
+            f"{hosts} hosts cannot share the source's {graph.count} file(s) on a tf.data service, "
+            f"because {cause}. Give each host a file at least, or read it without service=."
+        )
+    return 1
+
+
+def _examples(graph: graphs.Graph, part: tf.Tensor, stripes: int) -> tf.data.Dataset:
+    records = graph.records(part // stripes).shard(stripes, part % stripes)
+    return records.map(graph.decode) if graph.decode else records
+
+
+def _pieces(dataset: tf.data.Dataset, spec: specs.Spec) -> tf.data.Dataset:
+    """Returns the encoded examples, many at a time, and then an empty piece."""
+
+    def encoded(example: Any) -> tuple[tf.Tensor, ...]:
+        return tensor_codec.encode_element(spec, example)
+
+    def flat(*parts: Any) -> tuple[tf.Tensor, ...]:
+        return tuple(getattr(part, "flat_values", part) for part in parts)
+
+    pieces = dataset.map(plain(encoded)).ragged_batch(PIECE_ROWS).map(plain(flat))
+    end = tuple(tf.zeros([0, *part.shape[1:]], part.dtype) for part in pieces.element_spec)
+    return pieces.concatenate(tf.data.Dataset.from_tensors(end))
+
+
+class _Job:
+    """One pass over this host's parts. Each ends with an empty piece, so that losses show."""
+
+    def __init__(self, graph: graphs.Graph, steps: _Steps, request: ReadRequest, epoch: int):
+        self._reading, self._epoch, self._spec, shard = request, epoch, steps.spec, request.shard
+        stripes = _stripes(graph, steps, shard.num_shards)
+        self._parts = parts = np.arange(shard.index, graph.count * stripes, shard.num_shards)
+        if request.shuffle:
+            parts = parts[seeds.permutation(len(parts), request.order_seed("parts", epoch))]
+        salts = seeds.scramble(parts, request.key_seed("parts", epoch)).view(np.int64)
+
+        def read(part: tf.Tensor, salt: tf.Tensor) -> tf.data.Dataset:
+            dataset = _examples(graph, part, stripes)
+            for function in steps.functions:
+                dataset = function(dataset, salt)
+            return _pieces(dataset, steps.spec).enumerate()
+
+        self.dataset = tf.data.Dataset.from_tensor_slices((parts, salts)).flat_map(plain(read))
+
+    def stream(self) -> Stream:
+        request, ended, owed, first = self._reading, 0, 0, 0
+        seed = request.order_seed("keys", self._epoch)
+        options = tf.data.Options()
+        # Callbacks that wait for this iterator may hold all the threads of the shared pool.
+        options.threading.private_threadpool_size = 2
+        # A job's end shows only when the client asks. The public `distribute` asks once a second,
+        # which stalls each epoch. With many hosts or tasks, that is all the dispatcher should bear.
+        refresh_ms = int(min(50 * request.shard.num_shards / request.share, 1000))
+        job = tf_private.distribute(request.service or "", refresh_ms)
+        try:
+            with tf.device("/CPU:0"):
+                iterator = iter(self.dataset.apply(job).with_options(options))
+            for number, (marks, *parts) in iterator:
+                if size := len(marks):
+                    data = tensor_codec.decode_examples(self._spec, parts, size)
+                    yield Block.of(data, request.index, seed, first), first
+                    first, owed = first + size, owed - 1
+                else:
+                    ended, owed = ended + 1, owed + int(number)
+        except tf.errors.OpError as error:
+            message = f"{request.label}the tf.data service failed: {describe(error)}"
+            raise TextmixError(message) from error
+        if ended != len(self._parts) or owed:
+            message = (
+                f"{request.label}a worker of the tf.data service was lost with examples of epoch "
+                f"{self._epoch}: {ended} of {len(self._parts)} parts were read to their end."
+            )
+            if request.epochs is not None:
+                raise TextmixError(f"{message} Read it again.")
+            logging.warning("%s", message)
+
+
+def pipeline(
+    task: TaskDefinition, preprocessors: Sequence[Preprocessor], request: ReadRequest
+) -> Pipeline:
+    """Returns a task's examples after its preprocessors, as the service gives them."""
+    if task.requires_caching:
+        raise TextmixError(
+            "it may only be read from its cache. Pass use_cached=True, not service=."
+        )
+    with _refusing("", f"the source {type(task.source).__name__}"):
+        graph_of = graphs.graph_of(task.source, request)
+        graph = graph_of(0)
+        probe = tf.data.Dataset.range(1).flat_map(plain(lambda part: _examples(graph, part, 1)))
+        _refuse_python(tf_private.nodes_of(probe))
+    spec = tensor_codec.from_tf_spec(probe.element_spec)
+    steps = _Steps(spec, Schema(spec))
+    for step in preprocessors:
+        steps = steps.apply(step, request)
+    found, features = steps.schema.features("A task"), task.output_features
+    if request.keep is not None and found.keys() >= features.keys():  # The rest need not travel.
+        kept = select(steps.schema, [k for k in found if k in features or k in request.keep])
+        steps = steps.then(kept.name, kept.graph, kept.schema)  # type: ignore[arg-type]
+    first = _Job(graph, steps, request, 0)
+    with _refusing("", "a dataset that one of its steps reads"):
+        _refuse_python(tf_private.nodes_of(first.dataset))
+    if steps.plain and graph.count > 1:
+        logging.warning(
+            "%son a tf.data service, %s sees each of the %d files on its own.",
+            request.label,
+            " and ".join(f"step {name!r}" for name in steps.plain),
+            graph.count,
+        )
+
+    def stream(epoch: int, state: State) -> Stream:
+        return (_Job(graph_of(epoch), steps, request, epoch) if epoch else first).stream()
+
+    def epoch_plan(epoch: int) -> Plan:
+        start = functools.partial(stream, epoch)
+        return request.plan(start, steps.schema, nondeterminism=(request.label + _UNSAVED,))
+
+    return Pipeline(epoch_plan, steps.schema, makers=steps.makers)

@@ -1,0 +1,11 @@
+from . import batch_detection as batch_detection
+from . import bridge as bridge
+from . import callbacks as callbacks
+from . import datasets as datasets
+from . import mapping as mapping
+from . import nondeterminism as nondeterminism
+from . import tensor_codec as tensor_codec
+from . import text_tensors as text_tensors
+from . import tf_dataset as tf_dataset
+from . import tfds_loader as tfds_loader
+from . import tfexample as tfexample

@@ -1,0 +1,158 @@
+"""Presents a plan as an ordinary `tf.data.Dataset`.
+
+The stream's state is the state of a `scan`, and the callback is a pure function of it. So
+`tf.train.Checkpoint` saves and restores an iterator like any other.
+"""
+
+import json
+import threading
+import uuid
+import weakref
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from textmix.engine import specs
+from textmix.engine.errors import TextmixError
+from textmix.engine.plans import Plan
+from textmix.engine.reports import Reporter
+from textmix.engine.streams import STATE_VERSION, Stream
+from textmix.tfdata import tensor_codec
+from textmix.tfdata.callbacks import call_python
+
+_ALIGNMENT = 64
+
+
+def _lease() -> np.ndarray:
+    """Returns an array that TensorFlow borrows without a copy, as it is aligned.
+
+    TensorFlow does not say when an iterator is dropped. But the iterator's state holds this
+    array, so a weak reference to it tells.
+    """
+    room = np.zeros(2 * _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + 1]
+
+
+class _Server:
+    """Maps a position to the next block and the next position."""
+
+    def __init__(self, plan: Plan):
+        self._plan = plan
+        self._leaves = specs.leaves(plan.schema.spec)
+        self._open: dict[str, tuple[Stream, Reporter, weakref.ref]] = {}
+        self._lock = threading.Lock()
+        self._nothing = self._send(specs.empty(plan.schema.spec))
+
+    def _send(self, data: Any) -> list[np.ndarray]:
+        found = specs.leaf_columns(self._plan.schema.spec, data)
+        parts = [
+            part
+            for pair in zip(self._leaves, found, strict=True)
+            for part in tensor_codec.encode(*pair)
+        ]
+        if size := self._plan.batch_size:
+            return [part.reshape(len(data) // size, size, *part.shape[1:]) for part in parts]
+        return parts
+
+    def _resume(self, position: bytes) -> tuple[Stream, Reporter]:
+        with self._lock:
+            found = self._open.pop(position[:32].decode(), None)
+            dropped = [
+                self._open.pop(key) for key, (*_, held) in [*self._open.items()] if held() is None
+            ]
+        del dropped  # Closing a stream may wait for its threads, so the lock is released first.
+        if found:
+            return found[:2]
+        version, state = json.loads(position[32:]) if position else (STATE_VERSION, None)
+        if version > STATE_VERSION:
+            raise TextmixError("This iterator was saved by a newer textmix. Upgrade textmix.")
+        if position and self._plan.nondeterminism:
+            raise TextmixError(f"The iterator cannot be resumed. {self._plan.nondeterminism[0]}")
+        return self._plan.open(state), Reporter(self._plan.tasks)
+
+    def __call__(self, position: bytes) -> list[Any]:
+        """Returns the next position, its lease, the block's size, and its encoded."""
+        try:
+            stream, reporter = self._resume(position)
+            for block, state in stream:
+                reporter.add(block)
+                if len(block):
+                    ticket, lease = uuid.uuid4().hex, _lease()
+                    with self._lock:
+                        self._open[ticket] = stream, reporter, weakref.ref(lease)
+                    after = (ticket + json.dumps([STATE_VERSION, state])).encode()
+                    return [after, lease, np.int64(len(block)), *self._send(block.data)]
+            reporter.finish()
+            return [position, _lease(), np.int64(0), *self._nothing]
+        except TextmixError as error:
+            message = str(error).encode(errors="replace").decode()
+        raise TextmixError(message)  # TensorFlow appends the traceback, so it is kept short.
+
+
+def untuned() -> tf.data.Options:
+    """Returns options that start no tuning thread.
+
+    That thread can miss its signal to stop. Dropping the iterator then waits for up to a minute.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return options
+
+
+def as_dataset(plan: Plan) -> tf.data.Dataset:
+    """Returns the plan's examples, or its batches. The plan is the attribute `textmix_plan`."""
+    spec, server = plan.schema.spec, _Server(plan)
+    leaves = specs.leaves(spec)
+    dtypes = [
+        tf.string,
+        tf.uint8,
+        tf.int64,
+        *(d for leaf in leaves for d in tensor_codec.dtypes(leaf)),
+    ]
+    leading = [None, plan.batch_size] if plan.batch_size else [None]
+
+    def advance(state: tuple[tf.Tensor, tf.Tensor], _: tf.Tensor) -> tuple[Any, Any]:
+        after, lease, size, *parts = call_python(server, [state[0]], dtypes)
+        lease.set_shape([1])
+        for scalar in (after, size):
+            scalar.set_shape([])
+        for leaf, encoded_leaf in zip(leaves, tensor_codec.grouped(leaves, parts), strict=True):
+            for part in encoded_leaf:
+                part.set_shape([*leading, *leaf.shape] if specs.is_fixed(leaf) else [None])
+        return (after, lease), (size, *parts)
+
+    def examples(size: tf.Tensor, *parts: tf.Tensor) -> tf.data.Dataset:
+        if leaves and all(map(specs.is_fixed, specs.tensors(spec))):
+            return tf.data.Dataset.from_tensor_slices(tensor_codec.element_of(spec, iter(parts)))
+        encoded = [
+            tensor_codec.indexed(encoded_leaf)
+            for encoded_leaf in tensor_codec.grouped(leaves, parts)
+        ]
+
+        def example(index: tf.Tensor) -> Any:
+            found = (
+                tensor_codec.example_at(*pair, index) for pair in zip(leaves, encoded, strict=True)
+            )
+            return tensor_codec.element_of(spec, found)
+
+        return tf.data.Dataset.range(size).map(plain(example))
+
+    def blocks(_: tf.Tensor) -> tf.data.Dataset:
+        start = (tf.constant(""), tf.zeros([1], tf.uint8))
+        return tf.data.Dataset.from_tensors(0).repeat().scan(start, plain(advance))
+
+    # A scan that is made outside a function stays in the default graph for ever, and so would
+    # the server with its buffers.
+    dataset = tf.data.Dataset.from_tensors(0).flat_map(plain(blocks))
+    dataset = dataset.take_while(plain(lambda size, *_: size > 0))
+    if plan.batch_size:  # The next block is then made while this one's batches are read.
+        dataset = dataset.prefetch(1)
+    dataset = dataset.flat_map(plain(examples)).with_options(untuned())
+    dataset.textmix_plan = plan
+    return dataset
+
+
+# Our own graph code has no Python control flow on tensors, so AutoGraph would only cost time.
+plain = tf.autograph.experimental.do_not_convert
