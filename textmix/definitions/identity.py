@@ -1,7 +1,9 @@
 """What identifies a task's data: the same on any machine, and wherever the files are copied."""
 
+import bisect
 import hashlib
 import inspect
+import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,12 +16,21 @@ from textmix.definitions.protocols import TaskDefinition
 from textmix.engine import threads
 from textmix.engine.dtypes import dtype_of
 from textmix.engine.functions import function_name
+from textmix.files import storage
 from textmix.fingerprints import code
+from textmix.reading.chunks import Listing
 from textmix.sources.base import DataSource
+
+_Range = tuple[files.File, int, int]  # A file, and where to start and stop reading it.
 
 _READ_BYTES = 8 << 20
 _SAMPLED_FILES, _SAMPLED_BYTES = 16, 1 << 16
 _WHOLLY_HASHED = 256 << 20
+
+# These decide `quick_digest`, so a change to one needs a new version of the loader's state.
+_SMALL_SPLIT_BYTES, _MAX_WHOLE_FILES = 256 << 10, 256
+_MIN_BUDGET_BYTES, _MAX_BUDGET_BYTES = 32 << 10, 16 << 20
+_MAX_SAMPLES, _MIN_SAMPLE_BYTES, _BYTES_PER_SAMPLED_BYTE = 16, 8 << 10, 32
 
 
 def remembered(key: Any, make: Callable[[], Any]) -> Any:
@@ -65,13 +76,68 @@ def of_source(source: DataSource, split: str, known: Mapping[str, str]) -> dict[
 
 
 def sampled_digest(source: DataSource, split: str) -> str:
-    """Returns a quick fingerprint. Of large data it reads only the sizes and a few samples."""
+    """Returns the fingerprint that a format 1 state holds. It must never change."""
     found, reader = source._contents(split)
     if sum(file.size for file in found) <= _WHOLLY_HASHED:
         return fingerprints.digest([reader, _contents(found)])[:16]
     sampled = found[:: -(-len(found) // _SAMPLED_FILES)]
     samples = [files.read(f.path, f.size // 2, f.size // 2 + _SAMPLED_BYTES) for f in sampled]
     return fingerprints.digest([reader, [file.size for file in found], samples])[:16]
+
+
+def digest_budget(num_tasks: int) -> int:
+    """Returns the `budget_bytes` of each task, so that a whole mixture reads about 16 MiB."""
+    return max(_MIN_BUDGET_BYTES, _MAX_BUDGET_BYTES // max(num_tasks, 1))
+
+
+def _sampled_ranges(found: Sequence[files.File], budget_bytes: int) -> list[_Range]:
+    """Returns ranges at even steps through all the files, from the first byte to the last."""
+    ends = list(itertools.accumulate(file.size for file in found))
+    if not (total := ends[-1] if ends else 0):
+        return []
+    if total <= max(budget_bytes, _SMALL_SPLIT_BYTES) and len(found) <= _MAX_WHOLE_FILES:
+        return [(file, 0, file.size) for file in found]
+    spent = min(budget_bytes, total // _BYTES_PER_SAMPLED_BYTE)
+    count = min(max(spent // _MIN_SAMPLE_BYTES, 2), _MAX_SAMPLES)
+    length, ranges = max(spent // count, 1), []
+    for sample in range(count):
+        position = (total - 1) * sample // (count - 1)
+        index = bisect.bisect_right(ends, position)
+        file = found[index]
+        start = max(0, min(position - (ends[index] - file.size), file.size - length))
+        ranges.append((file, start, start + length))
+    return ranges
+
+
+def quick_digest(
+    source: DataSource,
+    split: str,
+    *,
+    budget_bytes: int = _MIN_BUDGET_BYTES,
+    listing: Listing | None = None,
+) -> str:
+    """Returns the fingerprint of a split that a loader's state holds, from format 2 on.
+
+    It covers the reader's options, the size of every file, and at most `budget_bytes` of content.
+    A split of at most 256 files is hashed whole if it fits the budget or 256 KiB. Of any other, up
+    to 16 samples and 1/32 of the bytes are hashed, so an edit that keeps a file's size may be
+    missed. The result depends on `budget_bytes`, and not on where the files are stored.
+
+    Args:
+      source: The task's source.
+      split: The split to identify.
+      budget_bytes: How much may be read. See `digest_budget`.
+      listing: The source's listing of the split, if the caller has made it already.
+    """
+    found, reader = (listing.files, listing.identity) if listing else source._contents(split)
+
+    def sample(part: _Range) -> str:
+        return hashlib.sha256(storage.read(*part)).hexdigest()
+
+    ranges = _sampled_ranges(found, budget_bytes)
+    samples = files.map_requests(sample, ranges, [file.path for file, _, _ in ranges])
+    parts = [reader, [file.size for file in found], samples]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
 def method_digest(provider: object, name: str) -> str:

@@ -11,6 +11,7 @@ from textmix.files.access import (
     join,
     list_files,
     locate,
+    map_requests,
     match,
     open_file,
     read,

@@ -5,9 +5,10 @@ import dataclasses
 import glob
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import fsspec
 import platformdirs
@@ -16,6 +17,9 @@ from textmix.engine.errors import TextmixError
 
 PathLike = str | os.PathLike[str]
 Patterns = PathLike | Iterable[PathLike]
+T = TypeVar("T")
+R = TypeVar("R")
+_MAX_REQUESTS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,6 +153,20 @@ def remove(path: PathLike) -> None:
     system, inner = locate(path)
     with contextlib.suppress(FileNotFoundError):
         system.rm_file(inner)
+
+
+def map_requests(request: Callable[[T], R], items: Sequence[T], paths: Iterable[str]) -> list[R]:
+    """Calls `request` on each item, many at a time if any of the `paths` is remote.
+
+    These threads mostly wait, so they are more than the cores, and not those of the shared pool.
+    """
+    if len(items) < 2 or not any(map(is_remote, paths)):
+        return list(map(request, items))
+    pool = ThreadPoolExecutor(_MAX_REQUESTS, thread_name_prefix="textmix-files")
+    try:
+        return list(pool.map(request, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def home() -> Path:
