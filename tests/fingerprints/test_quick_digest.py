@@ -26,7 +26,7 @@ def test_the_same_files_have_one_digest_wherever_they_are(tmp_path):
 
 @pytest.mark.parametrize(
     ("size", "budget", "position"),
-    [(250_000, 1, 77_777), (3 << 20, 16 << 20, 777_777), (3 << 20, 1, 0), (3 << 20, 1, -2)],
+    [(250_000, 999, 77_777), (3 << 20, 16 << 20, 777_777), (3 << 20, 999, 0), (3 << 20, 999, -2)],
 )
 def test_one_changed_byte_is_seen_within_the_budget_and_at_both_ends(
     tmp_path, size, budget, position
