@@ -22,7 +22,7 @@ from textmix.engine.errors import TextmixError
 from textmix.engine.plans import Plan, Step
 from textmix.engine.reports import Reporter
 from textmix.engine.requests import ReadRequest
-from textmix.reading import sharding
+from textmix.reading import sharding, splits
 from textmix.reading.chunks import Listing
 
 _JOB_BYTES = 16 << 20
@@ -117,7 +117,7 @@ def _source(
     if found is None or len(found.chunks) != total:
         raise TextmixError(f"{request.label}this worker sees other source files than the launcher.")
     parts = [sharding.Part(chunk) for chunk in range(start, stop)]
-    return Pipeline.of(lambda each: sharding.parts_epochs(found, parts, each), request)
+    return Pipeline.of(lambda each: splits.parts_epochs(found, parts, each), request)
 
 
 def run(
@@ -128,7 +128,8 @@ def run(
     progress: Callable[[int], object] = int,
 ) -> None:
     """Writes a job's shards, and then its receipt. `lanes` jobs run in this process at once."""
-    request = ReadRequest(job.split, seed=job.seed, task=task.name, lanes=lanes, part=job.number)
+    request = ReadRequest(job.split, seed=job.seed, task=task.name)
+    request = request.ordered(part=job.number).hosted(lanes=lanes)
     characters = Characters(task)
     pipeline = _source(task, job, listing, request)
     plan = characters.through(pipeline, task._steps(True, None), request).plan(request)

@@ -108,12 +108,14 @@ class CachedSplit:
     def pipeline(self, task: TaskDefinition, request: ReadRequest) -> Pipeline:
         spec, features = specs.from_json(self.split.spec), task.output_features
         plain = all(unwrapped(step.function) in _BY_LENGTH for step in task._steps(False, None))
-        if plain and request.keep is not None and isinstance(spec, Mapping):
+        if plain and request.wanted.keep is not None and isinstance(spec, Mapping):
             spec = {
-                key: each for key, each in spec.items() if key in features or key in request.keep
+                key: each
+                for key, each in spec.items()
+                if key in features or key in request.wanted.keep
             }
         fetcher = fetching.Fetcher(self.folder, self.split, spec)
-        fillers = self._fillers(spec, features) if plain and request.lengths_only else None
+        fillers = self._fillers(spec, features) if plain and request.wanted.lengths_only else None
         step = fetcher.blank_step(fillers) if fillers else fetcher.step()
         rows = fetching.row_epochs(self.split, request)
         size = fetching.row_bytes(self.split, spec)

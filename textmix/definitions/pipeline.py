@@ -64,9 +64,8 @@ class Pipeline:
     def of(cls, make: Callable[[ReadRequest], EpochPlanner], request: ReadRequest) -> Pipeline:
         source = make(request)
         first = source(0)
-        again = functools.partial(make, dataclasses.replace(request, in_file_order=True))
-        ordered = first.per_example or not request.shuffle
-        return cls(source, first.schema, in_file_order=None if ordered else again)
+        again = functools.partial(make, request.ordered(in_file_order=True))
+        return cls(source, first.schema, in_file_order=None if first.per_example else again)
 
     def then(self, *transforms: Transform) -> Pipeline:
         schema = transforms[-1].schema if transforms else self.schema
@@ -91,7 +90,9 @@ class Pipeline:
             with seeds.map_seed_manager(seeds.derive(request.seed, step.index)):
                 return extending.record(step.function, self.schema)
 
-        return request.once((request.task, request.seed, request.lengths_only, step.index), record)
+        return request.once(
+            (request.task, request.seed, request.wanted.lengths_only, step.index), record
+        )
 
     def apply(self, step: Preprocessor, request: ReadRequest) -> Pipeline:
         try:

@@ -9,8 +9,14 @@ import pyarrow as pa
 
 from textmix.engine import columns, seeds
 
-# The columns of `Block.meta`.
-TASK, KEY, PLACE = range(3)
+# The columns of `Block.meta`:
+#   TASK, KEY: The index of the example's task, and the key that seeds its random draws.
+#   PLACE, EPOCH: Where it is in its source, and which pass over the source gave it.
+#   NUMBER: In a `Loader`, its number in its task's stream, from 1. Elsewhere 0.
+#   OFFSET, REST: For a piece of an example, how many tokens come before it and after it.
+#   PREVIOUS: The last token before it, if there is one.
+TASK, KEY, PLACE, EPOCH, NUMBER, OFFSET, REST, PREVIOUS = range(8)
+META_COLUMNS = 8
 
 
 class Count(enum.IntEnum):
@@ -38,8 +44,7 @@ class Block:
 
     Attributes:
       data: One row an example; see `columns`.
-      meta: For each example its task's index, the key that seeds its random draws, and its place
-        in the source.
+      meta: One row an example, with the columns `TASK`, `KEY` and so on.
       tally: Rows of (owner, task, kind, amount). An amount counts as consumed together with the
         example at index `owner`, so statistics are exact at any step, however far the pipeline
         has read ahead. An owner past the end means the stream's next example.
@@ -56,7 +61,7 @@ class Block:
 
     @classmethod
     def placed(cls, data: pa.Array, task: int, seed: int, places: np.ndarray) -> "Block":
-        meta = np.empty((len(data), 3), np.int64)
+        meta = np.zeros((len(data), META_COLUMNS), np.int64)
         meta[:, TASK], meta[:, PLACE] = task, places
         meta[:, KEY] = seeds.scramble(places, seed).view(np.int64)
         return cls(data, meta)

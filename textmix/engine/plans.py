@@ -109,6 +109,10 @@ class Plan:
       batch_size: Set if every block is a whole number of batches.
       per_example: Whether `start` reads a `tf.data.Dataset`, one example at a time.
       endless: Whether the stream repeats for ever.
+      patience: How many epochs in a row may give this lane nothing, though the task has examples.
+      shuffled: Whether an epoch's examples come in a random order already.
+      dealt: Whether each epoch gives this lane other examples.
+      all_records: Gives the records of all lanes, if the host holds them in memory.
       epochs_identical: Says whether the epochs after the first are small, with the same examples.
       fingerprints: Gives each thing that decides the examples, by name, for a saved state.
       sizes: Gives how many examples a pass over each task reads, or None if that is unknown.
@@ -118,13 +122,17 @@ class Plan:
     schema: Schema
     steps: tuple[Step, ...] = ()
     label: str = ""
-    locate: Callable[[int, int], str] | None = None
+    locate: Callable[[int, int], Any] | None = None
     share: float = 1.0
     nondeterminism: tuple[str, ...] = ()
     tasks: tuple[str, ...] = ()
     batch_size: int | None = None
     per_example: bool = False
     endless: bool = False
+    patience: int = 1
+    shuffled: bool = False
+    dealt: bool = False
+    all_records: Callable[[], Block] | None = None
     epochs_identical: Callable[[], bool] = bool
     fingerprints: Mapping[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)
     sizes: Mapping[str, Callable[[], int | None]] = dataclasses.field(default_factory=dict)
@@ -166,7 +174,7 @@ class Plan:
                 kinds, amounts = block.tally[:, 2], block.tally[:, 3]
                 passes += amounts[kinds == Count.PASSES].sum()
                 dropped += amounts[(kinds == Count.FILTERED) | (kinds == Count.OVERLONG)].sum()
-            if passes >= (2 if dropped >= 10_000 else 1000):
+            if passes >= max(2 * self.patience, 0 if dropped >= 10_000 else 1000):
                 raise EmptyStreamError(
                     f"{self.label}every example is dropped, so it cannot repeat endlessly. Check "
                     f"its filters and lengths. The steps are {[s.name for s in self.steps]}."

@@ -1,4 +1,4 @@
-"""The read request: what a caller asks of one task."""
+"""The read request: what a caller asks of one task or mixture."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Hashable, Mapping
@@ -15,25 +15,71 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class ReadRequest:
-    """One request for a task's data.
+class Wanted:
+    """What the stages after a task need of its examples.
 
     Attributes:
-      split, shuffle, seed, shard, sequence_length, use_cached: As the user gave them.
-      epochs: How many passes to make. None is endless.
       trims: Whether the task trims its output features to `sequence_length`.
-      keep_overlong: Whether the packer deals with long examples, so that no EOS step may trim them.
+      keep_overlong: Whether the packer deals with long examples, so that no step may trim them.
       keep: The features that are wanted beside the output features. None wants all.
+      lengths_only: Whether only lengths matter, so that a cache's tokens need not be read.
+      cut_feature: The feature whose long examples the packer cuts into pieces, if it does.
+      cut_early: Whether they are cut before mixing, so that a long document is shared out evenly.
+    """
+
+    trims: bool = True
+    keep_overlong: bool = False
+    keep: Collection[str] | None = None
+    lengths_only: bool = False
+    cut_feature: str | None = None
+    cut_early: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """What decides the order of a task's examples, beside its data, the seed and the shard.
+
+    Attributes:
+      version: The format of the states whose rules it follows.
+      share: The task's share of the mixture when it joined the run. It sizes the shuffle pools.
+      buffer: How many examples a shuffle mixes, at least.
+      in_file_order: Whether a later step may depend on the order within a file.
+      part: Tells apart the jobs that cache one split, so that their draws differ.
+    """
+
+    version: int = dataclasses.field(default_factory=streams.ORDER_VERSION.get)
+    share: float | None = None
+    buffer: int | None = None
+    in_file_order: bool = False
+    part: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Host:
+    """The process that reads.
+
+    Attributes:
+      lanes: How many such pipelines it runs. That never changes a result.
+      is_loader: Whether it is a `Loader`, which has one seed on all hosts and counts each example.
+      tracker: Follows how far each task has come in this lane. See `planning.progress`.
+      memo: Work that its lanes share.
+    """
+
+    lanes: int = 1
+    is_loader: bool = False
+    tracker: Any = None
+    memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadRequest:
+    """One request for data.
+
+    Attributes:
+      split, shuffle, seed, shard, sequence_length, use_cached, service: As the user gave them.
+      epochs: How many passes to make. None is endless.
       task: The task's name, and `index` its number in the blocks.
       share: The task's part of the pipeline's work.
-      lanes: How many such pipelines this process runs. It never changes a result.
-      part: Tells apart the jobs that cache one split, so that their draws differ.
-      buffer: How many examples of a `tf.data.Dataset` a shuffle mixes, at least.
-      in_file_order: Whether a later step may depend on the order within a file.
-      counting: Whether a loader reads, with one seed on all hosts, and tallies each example.
-      lengths_only: Whether only lengths matter, so that a cache's tokens need not be read.
-      service: The address of the tf.data service whose workers read and preprocess, if any.
-      memo: Work that the lanes of one loader share.
     """
 
     split: str
@@ -42,21 +88,32 @@ class ReadRequest:
     shard: ShardInfo = WHOLE
     sequence_length: Mapping[str, int] | None = None
     use_cached: bool = False
+    service: str | None = None
     epochs: int | None = 1
-    trims: bool = True
-    keep_overlong: bool = False
-    keep: Collection[str] | None = None
     task: str = ""
     index: int = 0
     share: float = 1.0
-    lanes: int = 1
-    part: int = 0
-    buffer: int | None = None
-    in_file_order: bool = False
-    counting: bool = False
-    lengths_only: bool = False
-    service: str | None = None
-    memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, compare=False)
+    wanted: Wanted = Wanted()
+    order: Order = dataclasses.field(default_factory=Order)
+    host: Host = dataclasses.field(default_factory=Host)
+
+    def wanting(self, **changes: Any) -> "ReadRequest":
+        return dataclasses.replace(self, wanted=dataclasses.replace(self.wanted, **changes))
+
+    def ordered(self, **changes: Any) -> "ReadRequest":
+        return dataclasses.replace(self, order=dataclasses.replace(self.order, **changes))
+
+    def hosted(self, **changes: Any) -> "ReadRequest":
+        return dataclasses.replace(self, host=dataclasses.replace(self.host, **changes))
+
+    @property
+    def order_version(self) -> int:
+        return self.order.version
+
+    @property
+    def order_share(self) -> float:
+        """The share from which sizes that decide the order follow. It never changes in a run."""
+        return self.share if self.order.share is None else self.order.share
 
     @property
     def label(self) -> str:
@@ -65,33 +122,42 @@ class ReadRequest:
     @property
     def load(self) -> float:
         """The task's part of the whole process's work."""
-        return self.share / self.lanes
+        return self.share / self.host.lanes
 
     @property
     def block_share(self) -> float:
         """The share that sizes its blocks. Small blocks are slow, so a few lanes keep theirs."""
-        return self.share * min(1, 4 / self.lanes)
+        return self.share * min(1, 4 / self.host.lanes)
 
     @property
     def pool_bytes(self) -> int:
-        """How much a shuffle mixes at once: the tasks of a mixture share 64 MiB."""
-        return int(min(16 << 20, max(256 << 10, (64 << 20) * self.share)))
+        """How much a shuffle mixes at once. All tasks and lanes together share 64 MiB."""
+        lanes = 1 if self.order.version == 1 else self.shard.num_shards
+        return int(min(16 << 20, max(256 << 10, (64 << 20) * self.order_share / lanes)))
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self.memo:
-            self.memo[key] = make()
-        return self.memo[key]
+        """Returns what `make` gave when this host first asked for a key."""
+        if key not in self.host.memo:
+            self.host.memo.setdefault(key, make())
+        return self.host.memo[key]
 
     def order_seed(self, *purpose: int | str) -> int:
-        reader = self.shard.index, self.shard.num_shards, self.part
+        """Returns a seed for the order within this shard."""
+        reader = self.shard.index, self.shard.num_shards, self.order.part
         return seeds.derive(self.seed, self.task, *reader, *purpose)
+
+    @property
+    def deal_seed(self) -> int:
+        """The seed on which all shards agree. With `get_dataset`, each host may have its own."""
+        common = self.shuffle and self.host.is_loader
+        return seeds.derive(self.seed if common else 0, self.task, "deal")
 
     def key_seed(self, *purpose: int | str) -> int:
         return seeds.derive(self.task, *purpose)
 
     def own_key_seed(self, *purpose: int | str) -> int:
         """For examples with no fixed place in the source. The run's seed enters with each step."""
-        return self.key_seed(self.shard.index, self.shard.num_shards, self.part, *purpose)
+        return self.key_seed(self.shard.index, self.shard.num_shards, self.order.part, *purpose)
 
     def plan(self, start: streams.Opener, schema: Any, **fields: Any) -> Plan:
         tasks = (self.task,) if self.task else ()
@@ -104,7 +170,10 @@ def read_request(
     seed: int | None,
     shard_info: ShardInfo | None,
     num_epochs: int | None,
-    **fields: Any,
+    *,
+    shuffle: bool = False,
+    use_cached: bool = False,
+    trims: bool = True,
 ) -> ReadRequest:
     """Checks the arguments of a `get_dataset`."""
     if not isinstance(sequence_length, Mapping | None):
@@ -125,5 +194,7 @@ def read_request(
         shard=shard_info or WHOLE,
         sequence_length=sequence_length,
         epochs=num_epochs,
-        **fields,
+        shuffle=shuffle,
+        use_cached=use_cached,
+        wanted=Wanted(trims),
     )

@@ -3,6 +3,7 @@
 import atexit
 import collections
 import contextlib
+import contextvars
 import dataclasses
 import math
 import weakref
@@ -20,6 +21,9 @@ Opener = Callable[[State], Stream]
 
 # Goes up when a saved state would mean other data than it did.
 STATE_VERSION = 1
+# The version whose order the plans that are being made follow. Users' own `get_dataset` methods
+# stand between a loader and its tasks, so it cannot be an argument.
+ORDER_VERSION = contextvars.ContextVar("order_version", default=STATE_VERSION)
 
 # These two set the speed and the memory of a pipeline. They never change a result.
 BLOCK_ROWS = 16384
@@ -29,6 +33,15 @@ _JOINED = 32  # The most blocks that are joined into one, as short ones come slo
 
 
 _LIVE: weakref.WeakSet[Generator] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def order_version(version: int) -> Iterator[None]:
+    token = ORDER_VERSION.set(version)
+    try:
+        yield
+    finally:
+        ORDER_VERSION.reset(token)
 
 
 def closed_at_exit(stream: Stream) -> Stream:

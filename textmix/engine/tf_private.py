@@ -51,8 +51,8 @@ _DATASET_FUNCTIONS = {
 
 def _missing(name: str) -> TextmixError:
     return TextmixError(
-        f"TensorFlow {tf.version.VERSION} lacks the private name {name}, which textmix needs. Upgrade "
-        "textmix, or install an earlier TensorFlow."
+        f"TensorFlow {tf.version.VERSION} lacks the private name {name}, which textmix needs. "
+        "Upgrade textmix, or install an earlier TensorFlow."
     )
 
 

@@ -13,6 +13,7 @@ from textmix.engine.errors import TextmixError
 
 T = TypeVar("T")
 _MAX_JOBS = 32  # Bounds a stream's buffers on a machine with many cores.
+_REMOTE_READS = 32  # How many requests to an object store may be under way.
 _PATIENCE = 0.05  # How many seconds a result may wait while further jobs are started.
 
 
@@ -33,9 +34,9 @@ def lookahead(share: float) -> int:
 
 
 @functools.cache
-def _pool(size: int, process: int) -> ThreadPoolExecutor:
+def _pool(size: int, process: int, job: str = "steps") -> ThreadPoolExecutor:
     """A forked process inherits no threads, so it gets a pool of its own."""
-    return ThreadPoolExecutor(size, thread_name_prefix="textmix")
+    return ThreadPoolExecutor(size, thread_name_prefix=f"textmix-{job}")
 
 
 def _submit(pool: ThreadPoolExecutor, job: Callable[[], T]) -> Future[T]:
@@ -45,6 +46,17 @@ def _submit(pool: ThreadPoolExecutor, job: Callable[[], T]) -> Future[T]:
         done: Future[T] = Future()
         done.set_result(job())
         return done
+
+
+def read_depth(share: float, remote: bool) -> int:
+    """Returns how many chunks a stream with this share of all the work starts ahead."""
+    return max(lookahead(share), math.ceil(_REMOTE_READS * share) if remote else 1)
+
+
+def read_ahead(job: Callable[[], T], remote: bool) -> Future[T]:
+    """Starts a job that reads. Such jobs wait for storage, so they have threads of their own."""
+    size = max(count(), _REMOTE_READS) if remote else count()
+    return _submit(_pool(size, os.getpid(), "reads"), job)
 
 
 def in_parallel(jobs: Iterable[tuple[Callable[[], T], Any]], depth: int) -> Iterator[tuple[T, Any]]:

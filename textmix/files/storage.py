@@ -1,5 +1,6 @@
 """The bytes of data files, plain or compressed. No file stays open between two reads."""
 
+import contextvars
 import dataclasses
 import io
 import lzma
@@ -10,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from textmix import files
+from textmix.engine import streams
 from textmix.engine.errors import TextmixError, check_positive, choices
 
 # About how much of a file is parsed at a time. It decides the order of shuffled data, so a change
@@ -20,6 +22,7 @@ TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} Mi
 _MAX_CHUNKS = 100_000
 _REMOTE_PIECES = 8  # A request costs about as much as reading this many pieces.
 _TYPICAL_RATIO = 3
+CUT_AS_LOCAL = contextvars.ContextVar("cut_as_local", default=False)
 _ENDINGS = {"gz": "gzip", "gzip": "gzip", "zlib": "zlib", "zz": "zlib", "bz2": "bz2", "xz": "xz"}
 _ENDINGS |= {"zst": "zstd", "zstd": "zstd"}
 _SIGNATURES = {b"\x1f\x8b\x08": "GZIP", b"\x28\xb5\x2f\xfd": "ZSTD", b"\xfd7zXZ\x00": "XZ"}
@@ -64,7 +67,9 @@ class Reader(io.RawIOBase):
 
 def pieces_per_chunk(listed: Sequence[files.File]) -> int:
     """Returns how many pieces a chunk of these files should hold."""
-    least = _REMOTE_PIECES if any(files.is_remote(file.path) for file in listed) else 1
+    # Under state format 1, the order of the examples depended on where the files were stored.
+    released = streams.ORDER_VERSION.get() == 1 and not CUT_AS_LOCAL.get()
+    least = _REMOTE_PIECES if released and any(files.is_remote(f.path) for f in listed) else 1
     return max(least, math.ceil(sum(file.size for file in listed) / PIECE_BYTES / _MAX_CHUNKS))
 
 
@@ -103,7 +108,9 @@ class Storage:
 
     def parts(self, file: files.File, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         """Yields the unpacked bytes, `PIECE_BYTES` at a time. Only plain files take a range."""
-        fetch = self.buffer_size or PIECE_BYTES * pieces_per_chunk([file])
+        fetch = self.buffer_size or PIECE_BYTES * (
+            _REMOTE_PIECES if files.is_remote(file.path) else 1
+        )
         if compression := self.compression(file):
             yield from _unpacked(file, compression, min(fetch, file.size + 1))
             return

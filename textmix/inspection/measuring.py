@@ -172,7 +172,9 @@ def _measure(task: Any, request: ReadRequest, size: int) -> Measured:
 
 def measure(task: Any, request: ReadRequest, size: int) -> Measured:
     buffer = getattr(task, "shuffle_buffer_size", 1000)
-    request = dataclasses.replace(request, task=task.name, buffer=buffer, shuffle=bool(buffer))
+    request = dataclasses.replace(
+        request.ordered(buffer=buffer), task=task.name, shuffle=bool(buffer)
+    )
     try:
         return _measure(task, request, size)
     except (TextmixError, OSError) as error:

@@ -11,7 +11,7 @@ import tqdm
 from textmix.converters.naming import converter_named
 from textmix.definitions import base
 from textmix.engine.errors import TextmixError
-from textmix.engine.requests import ReadRequest, read_request
+from textmix.engine.requests import Host, ReadRequest, read_request
 from textmix.inspection import drawing, findings, lengths
 from textmix.inspection.lengths import ratio
 from textmix.inspection.measuring import Measured, measure
@@ -130,7 +130,7 @@ def inspect(
         request,
         sequence_length={key: limits[key] for key in found},
         shuffle=all(getattr(task, "shuffle_buffer_size", True) for task in present),
-        memo={} if use_cached else request.memo,
+        host=Host() if use_cached else request.host,
     )
     plan = batches.rows_plan(provider, real, converter_named(converter, found))
     rows, schedule = Rows(tasks, sides, limits), Schedule(provider, request, names, means)

@@ -78,7 +78,7 @@ def is_opaque(task: Any) -> bool:
 
 
 def _opaque_parts(task: Any, request: ReadRequest) -> list[Part]:
-    plan = provider_plan.plan_for(task, dataclasses.replace(request, trims=False))
+    plan = provider_plan.plan_for(task, request.wanting(trims=False))
     pipeline = Pipeline(lambda epoch: plan, plan.schema, shuffled=True)
     lengths = {k: n for k, n in (request.sequence_length or {}).items() if k in plan.schema.spec}
     trim = (trimming.trim_step(plan.schema, lengths),) if lengths else ()

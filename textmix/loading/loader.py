@@ -101,14 +101,14 @@ class Loader:
         if seed is None:
             raise TextmixError("A Loader needs a seed, the same on every host and every restart.")
         self._provider, self._converter = base.find(name), feature_converter
-        options = {"shuffle": shuffle, "use_cached": use_cached, "counting": True}
+        options = {"shuffle": shuffle, "use_cached": use_cached}
         request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
         host = request.shard
         self._total = host.num_shards if lanes is None else lanes
         _check_layout(batch_size, self._total, host.num_shards)
         self._rows, each = batch_size // self._total, self._total // host.num_shards
         self._own = range(host.index * each, (host.index + 1) * each)
-        self._reading, self._any_host = dataclasses.replace(request, lanes=each), any_host
+        self._request, self._any_host = request.hosted(lanes=each, is_loader=True), any_host
         self._plans = [self._plan(lane) for lane in self._own]
         if hazards := self._plans[0].nondeterminism:
             raise TextmixError(f"A Loader could not resume this run. {hazards[0]}")
@@ -137,10 +137,9 @@ class Loader:
         self._go_to(0, self._marks[0])
 
     def _plan(self, lane: int, blank: bool = False) -> Plan:
-        blank = blank and self._reading.use_cached and batches.is_ready_converter(self._converter)
-        request = dataclasses.replace(
-            self._reading, shard=ShardInfo(lane, self._total), lengths_only=blank
-        )
+        blank = blank and self._request.use_cached and batches.is_ready_converter(self._converter)
+        request = self._request.wanting(lengths_only=blank)
+        request = dataclasses.replace(request, shard=ShardInfo(lane, self._total))
         return batches.rows_plan(self._provider, request, self._converter)
 
     def _lane(self, plan: Plan, state: LaneState | None = None) -> Lane:
@@ -173,7 +172,7 @@ class Loader:
         for lane in self._lanes:
             lane.start()
         alive = [lane.has_rows() for lane in self._lanes]
-        if self._any_host and self._reading.epochs is not None:
+        if self._any_host and self._request.epochs is not None:
             if not self._any_host(any(alive)):
                 raise StopIteration
         elif not any(alive) and self._step >= self._steps_of_others:

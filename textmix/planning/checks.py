@@ -78,7 +78,9 @@ def lacks_eos(block: Block, key: str, eos_id: int) -> bool:
 
 def eos_warning(pipeline: Pipeline, features: Features, request: ReadRequest) -> list[Step]:
     """Returns a step that warns once if the data lacks EOS, which a user's step may have added."""
-    if request.lengths_only or any(step.name == eos.APPEND_EOS for step in pipeline.transforms):
+    if request.wanted.lengths_only or any(
+        step.name == eos.APPEND_EOS for step in pipeline.transforms
+    ):
         return []
     ids = {
         key: features[key].vocabulary.eos_id

@@ -71,7 +71,7 @@ def _common_spec(key: str, plans: Mapping[str, Plan]) -> Any:
 
 
 def _member_plan(mixture: MixtureDefinition, member: Any, request: ReadRequest) -> Plan:
-    keys = set(request.keep or ())
+    keys = set(request.wanted.keep or ())
     if hasattr(member, "tasks"):
         seed = seeds.derive(request.seed, member.name)
         return selected(
@@ -80,7 +80,7 @@ def _member_plan(mixture: MixtureDefinition, member: Any, request: ReadRequest) 
     if not base.is_overridden(mixture, "get_task_dataset"):
         return selected(provider_plan.plan_for(member, request), keys)
     options: dict[str, Any] = provider_plan.arguments(request) | {
-        "trim_output_features": request.trims
+        "trim_output_features": request.wanted.trims
     }
     return provider_plan.plan_from_dataset(
         mixture.get_task_dataset(member, keys, **options), member, request
@@ -113,10 +113,12 @@ def mixture_plan(
     shares /= shares.max(axis=1, keepdims=True)
     shares /= shares.sum(axis=1, keepdims=True)
     indices = request.once("tasks", lambda: {task.name: i for i, task in enumerate(mixture.tasks)})
-    keep, plans = {*(request.keep or ()), *features}, {}
+    keep, plans = {*(request.wanted.keep or ()), *features}, {}
     for member, share in zip(members, shares.max(axis=0), strict=True):
         index = indices[getattr(member, "tasks", [member])[0].name]
-        own = dataclasses.replace(request, keep=keep, share=request.share * share, index=index)
+        own = dataclasses.replace(
+            request.wanting(keep=keep), share=request.share * share, index=index
+        )
         plans[member.name] = _member_plan(mixture, member, own)
     try:
         _check_compatible(members)

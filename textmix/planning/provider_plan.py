@@ -64,7 +64,7 @@ def counting_steps(plan: Plan, features: Mapping[str, Feature], request: ReadReq
         return block.counting(Count.EXAMPLES, 1).counting(Count.TOKENS, weigh(block))
 
     weigh = token_counter(plan, features)
-    return [Step("count", plan.schema, run)] if request.counting else []
+    return [Step("count", plan.schema, run)] if request.host.is_loader else []
 
 
 def token_counter(plan: Plan, features: Mapping[str, Feature]) -> Callable[[Block], np.ndarray]:
@@ -81,7 +81,7 @@ def plan_for(provider: Any, request: ReadRequest) -> Plan:
     if not is_overridden(provider, "get_dataset"):
         return provider._plan(request)
     options = arguments(request)
-    if not request.trims:
+    if not request.wanted.trims:
         options["trim_output_features"] = False
     plan = plan_from_dataset(provider.get_dataset(**options), provider, request)
     own = {

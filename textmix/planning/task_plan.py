@@ -10,7 +10,7 @@ from textmix.cache import read as cached
 from textmix.definitions import base, identity
 from textmix.definitions.pipeline import Pipeline, Preprocessor
 from textmix.definitions.protocols import TaskDefinition
-from textmix.engine import seeds, trimming
+from textmix.engine import seeds, streams, trimming
 from textmix.engine.errors import EmptyStreamError, TextmixError
 from textmix.engine.functions import unwrapped
 from textmix.engine.plans import Plan, describe, select
@@ -40,11 +40,13 @@ def _finished(pipeline: Pipeline, task: TaskDefinition, request: ReadRequest) ->
     pipeline = pipeline.with_roles(features)
     pipeline = pipeline.then(*roles.settle_ranks(pipeline.schema, features))
     checks.check_outputs(pipeline, features)
-    if request.keep is not None:
-        keys = [key for key in pipeline.schema.spec if key in features or key in request.keep]
+    if request.wanted.keep is not None:
+        keys = [
+            key for key in pipeline.schema.spec if key in features or key in request.wanted.keep
+        ]
         pipeline = pipeline.then(select(pipeline.schema, keys))
     pipeline = pipeline.then(*checks.eos_warning(pipeline, features, request))
-    given = (request.sequence_length or {}) if request.trims else {}
+    given = (request.sequence_length or {}) if request.wanted.trims else {}
     lengths = {k: n for k, n in given.items() if k in features and k in pipeline.schema.spec}
     return pipeline.then(trimming.trim_step(pipeline.schema, lengths)) if lengths else pipeline
 
@@ -77,11 +79,11 @@ def _build(task: TaskDefinition, request: ReadRequest) -> Plan:
     features, lengths = task.output_features, request.sequence_length
     if fields.apply_feature_converter not in map(unwrapped, task.preprocessors):
         checks.check_lengths(features, lengths)  # A converter checks the names that it reads.
-    if request.shuffle and not request.buffer:
+    if request.shuffle and not request.order.buffer:
         raise TextmixError("it has shuffle_buffer_size=None, which forbids shuffle=True.")
     steps = [] if request.use_cached else task._steps(True, None)
     steps += task._steps(False, lengths)
-    steps = list(map(_untrimmed, steps)) if request.keep_overlong else steps
+    steps = list(map(_untrimmed, steps)) if request.wanted.keep_overlong else steps
     if request.service:
         return _finished(service.jobs.pipeline(task, steps, request), task, request).plan(request)
     pipeline, data, size = _origin(task, request)
@@ -102,10 +104,11 @@ def _build(task: TaskDefinition, request: ReadRequest) -> Plan:
 def task_plan(task: TaskDefinition, request: ReadRequest) -> Plan:
     if not request.use_cached:  # A cache knows its own splits, even if the source is gone.
         base.check_split(task, request.split)
-    buffer = request.buffer or task.shuffle_buffer_size
-    request = dataclasses.replace(request, task=task.name, buffer=buffer)
+    buffer = request.order.buffer or task.shuffle_buffer_size
+    request = dataclasses.replace(request.ordered(buffer=buffer), task=task.name)
     try:
-        plan = _build(task, request)
+        with streams.order_version(request.order.version):
+            plan = _build(task, request)
     except (TextmixError, OSError) as error:
         if str(error).startswith(f"Task {task.name!r}"):
             raise

@@ -50,9 +50,9 @@ def rows_plan(provider: Any, request: ReadRequest, converter: FeatureConverter |
         keep = list(getattr(converter, "_passthrough_features", ()))
     packing = getattr(converter, "_packing", None)
     whole = packing is not None and not truncates(packing)
-    trims = request.trims and not whole
+    trims = request.wanted.trims and not whole
     plan = provider_plan.plan_for(
-        provider, dataclasses.replace(request, keep=keep, trims=trims, keep_overlong=whole)
+        provider, request.wanting(keep=keep, trims=trims, keep_overlong=whole)
     )
     lengths: Any = request.sequence_length
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -208,7 +207,7 @@ class Mixture(DatasetProviderBase):
         """Returns one task's examples, as they are mixed. A subclass may change them here."""
         options = {"use_cached": use_cached, "shuffle": shuffle, "trims": trim_output_features}
         request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
-        plan = provider_plan.plan_for(task, dataclasses.replace(request, keep=output_feature_keys))
+        plan = provider_plan.plan_for(task, request.wanting(keep=output_feature_keys))
         return tfdata.bridge.as_dataset(mixture_plan.selected(plan, output_feature_keys))
 
     def get_dataset(
@@ -236,7 +235,7 @@ class Mixture(DatasetProviderBase):
         keep = [f"{key}_pretokenized" for key in self.output_features if copy_pretokenized]
         options = {"use_cached": use_cached, "shuffle": shuffle, "trims": trim_output_features}
         request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
-        request = dataclasses.replace(request, keep=[*keep, *(passthrough_features or ())])
+        request = request.wanting(keep=[*keep, *(passthrough_features or ())])
         return tfdata.bridge.as_dataset(self._plan(request))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -54,7 +53,8 @@ class Task(DatasetProviderBase):
       postprocess_fn: Turns a decoded prediction or target into what the metrics take.
       metric_fns: Functions of `targets`, and of `predictions` or `scores`.
       metric_objs: Metric objects.
-      shuffle_buffer_size: The fewest examples that a shuffle mixes. None forbids shuffling.
+      shuffle_buffer_size: The fewest examples that a shuffle mixes, over all lanes or shards. Up
+        to the default, huge documents may lower that number. None forbids shuffling.
       source_info: Where the task was defined.
     """
 
@@ -274,7 +274,7 @@ class Task(DatasetProviderBase):
         request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
         if shuffle_buffer_size is not None:
             check_positive("shuffle_buffer_size", shuffle_buffer_size)
-            request = dataclasses.replace(request, buffer=shuffle_buffer_size)
+            request = request.ordered(buffer=shuffle_buffer_size)
         return tfdata.bridge.as_dataset(self._plan(request))
 
 

@@ -109,3 +109,7 @@ class Listing:
     identity: str = ""
     max_skipped_share: float = 1.0
     nondeterminism: Sequence[str] = ()
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(chunk.size for chunk in self.chunks)

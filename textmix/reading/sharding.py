@@ -1,39 +1,44 @@
-"""Deals a split's chunks to the shards, and reads one shard's part."""
+"""Deals a split to the lanes, so that each lane's data looks like the whole split.
+
+All epochs form one endless sequence, and no lane owns anything. So a lane is never stuck with a
+range that is short, of one topic, or mostly filtered out. The constants here decide the order of
+the examples, so a change to one needs a new version of the loader's state.
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
-from typing import Any
+import math
+import threading
+from collections.abc import Sequence
 
 import numpy as np
 
 from textmix.engine import columns, seeds, shards, threads
-from textmix.engine.blocks import Block, Count
+from textmix.engine.compiled import compiled
 from textmix.engine.errors import TextmixError
-from textmix.engine.plans import Plan, Schema, describe
-from textmix.engine.requests import ReadRequest
 from textmix.engine.shards import ShardInfo
-from textmix.engine.streams import State, Stream
 from textmix.reading.chunks import Listing
-from textmix.reading.epochs import EpochPlanner
 
-_COUNTED_BYTES = 64 << 20  # A split up to this size is counted, so that its shards are even.
-_SMALL_BYTES = 4 << 20  # Larger parts are not read to see whether their epochs are tiny.
-_RECORD_BITS = 36  # A place is a chunk's number, then a record's.
-_SKIPS_ALLOWED = 100  # The share of bad records is judged only past this many.
+SMALL_BYTES = 64 << 20  # Every host can afford to read all of a split up to this size,
+_MANY_FILES = 256  # unless it has this many files.
+_UNITS_PER_LANE = 64  # With fewer, lanes share the chunks of a small split,
+_MAX_STRIPES = 8  # but only so many share one, as a thin stripe costs as much as a thick one.
+_KEPT_EPOCHS = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """The records `start:stop:stride` of one chunk."""
+    """What one lane reads of a chunk: of the records `start:stop`, one stripe of `stripes`."""
 
     chunk: int
     start: int = 0
     stop: int | None = None
-    stride: int = 1
+    stripe: int = 0
+    stripes: int = 1
 
 
 def counts(listing: Listing) -> list[int]:
+    """Returns the number of records in each chunk."""
     jobs = (((lambda chunk=chunk: chunk.counted), None) for chunk in listing.chunks)
     if all(chunk.count is not None for chunk in listing.chunks):
         return [job() for job, _ in jobs]
@@ -45,124 +50,168 @@ def count(listing: Listing) -> int:
 
 
 def is_cheap_to_count(listing: Listing) -> bool:
-    return sum(chunk.size for chunk in listing.chunks if chunk.count is None) <= _COUNTED_BYTES
+    return sum(chunk.size for chunk in listing.chunks if chunk.count is None) <= SMALL_BYTES
 
 
-def deal(listing: Listing, shard: ShardInfo) -> list[Part]:
-    """Returns a shard's parts. They depend on no seed, so hosts need not agree on one."""
-    total, (index, ways) = len(listing.chunks), (shard.index, shard.num_shards)
+def is_small(listing: Listing) -> bool:
+    """Returns whether every host may read all of a split."""
+    few = len(listing.files) < _MANY_FILES and not listing.nondeterminism
+    return few and listing.size <= SMALL_BYTES
+
+
+def even_range(sizes: Sequence[int], shard: ShardInfo) -> list[Part]:
+    """Returns a shard's range of the records, given each chunk's number of them."""
+    edges = columns.offsets_of(np.array(sizes, np.int64)).tolist()
+    low, high = shards.bounds(edges[-1], shard)
+    return [
+        Part(chunk, max(low - start, 0), None if stop <= high else high - start)
+        for chunk, (start, stop) in enumerate(itertools.pairwise(edges))
+        if max(start, low) < min(stop, high) or (start == stop and shard.index == 0)
+    ]
+
+
+def record_count(total: int, shard: ShardInfo, epoch: int) -> int:
+    """Returns how many records a shard gets in an epoch, of a split dealt record by record."""
+    return len(range((shard.index - epoch * total) % shard.num_shards, total, shard.num_shards))
+
+
+def record_positions(
+    indices: np.ndarray, total: int, shard: ShardInfo, epoch: int, seed: int
+) -> np.ndarray:
+    """Returns where a shard's records are in such a split. `indices` count its own, from 0.
+
+    Each run of as many records as there are shards gives one to every shard, starting at a random
+    shard. The shards take turns at the shorter run that may end the split.
+    """
+    ways = shard.num_shards
     if ways == 1:
-        return [Part(chunk) for chunk in range(total)]
-    if listing.nondeterminism and total < ways:
-        raise TextmixError(
-            f"Cannot cut a file into shards, as its reader {listing.nondeterminism[0]}"
-        )
-    if listing.nondeterminism:
-        return [Part(chunk) for chunk in range(index, total, ways)]
-    if is_cheap_to_count(listing):
-        edges = columns.offsets_of(np.array(counts(listing), np.int64)).tolist()
-        low, high = shards.bounds(edges[-1], shard)
-        return [
-            Part(chunk, max(low - start, 0), None if stop <= high else high - start)
-            for chunk, (start, stop) in enumerate(itertools.pairwise(edges))
-            if max(start, low) < min(stop, high) or (start == stop and index == 0)
+        return indices
+    turns = (seeds.scramble(indices, seeds.derive(seed, epoch)) % np.uint64(ways)).astype(np.int64)
+    turns[indices >= total // ways] = -epoch * total % ways
+    return indices * ways + (shard.index + turns) % ways
+
+
+@compiled
+def _to_lightest(sizes: np.ndarray, loads: np.ndarray) -> np.ndarray:
+    """Gives each size in turn to the lane with the least load, and adds it to that load."""
+    leaves = 1
+    while leaves < len(loads):
+        leaves *= 2
+    winners = np.zeros(2 * leaves, np.int64)  # A tournament tree. The lower lane wins a tie.
+    for leaf in range(leaves):
+        winners[leaves + leaf] = min(leaf, len(loads) - 1)
+    for node in range(leaves - 1, 0, -1):
+        left, right = winners[2 * node], winners[2 * node + 1]
+        winners[node] = right if loads[right] < loads[left] else left
+    owners = np.empty(len(sizes), np.int32)
+    for unit in range(len(sizes)):
+        owners[unit] = lane = winners[1]
+        loads[lane] += sizes[unit]
+        node = (leaves + lane) // 2
+        while node:
+            left, right = winners[2 * node], winners[2 * node + 1]
+            winners[node] = right if loads[right] < loads[left] else left
+            node //= 2
+    return owners
+
+
+class Deal:
+    """Gives each unit of each epoch to the lane that has been dealt the fewest bytes so far.
+
+    An epoch visits runs of neighbouring units, as many as there are lanes, in a random order. So
+    every region of sorted data is spread evenly over the lanes. The lanes of a host share one
+    `Deal`, from any threads.
+
+    Args:
+      sizes: The bytes of each unit, which is anything that a lane can read on its own.
+      lanes: The number of lanes of the whole run.
+      seed: The same for all lanes.
+      groups: A number for each unit. Units with the same one are dealt one after another.
+    """
+
+    def __init__(self, sizes: np.ndarray, lanes: int, seed: int, groups: np.ndarray | None = None):
+        self._sizes = np.maximum(np.asarray(sizes, np.int64), 1)
+        self._groups = np.arange(len(sizes)) if groups is None else groups
+        self._lanes, self._seed = lanes, seed
+        self._loads = {0: np.zeros(lanes, np.int64)}  # Before each of some epochs.
+        self._owners: dict[int, np.ndarray] = {}
+        self._lock = threading.Lock()
+
+    def _dealt(self, epoch: int, loads: np.ndarray) -> np.ndarray:
+        seed, units = seeds.derive(self._seed, epoch), np.arange(len(self._sizes))
+        shift = seed % self._lanes if len(units) > self._lanes else 0
+        runs = seeds.scramble((units + shift) // self._lanes, seed)
+        order = np.lexsort((seeds.scramble(self._groups, seed + 1), runs))
+        owners = np.empty(len(units), np.int32)
+        owners[order] = _to_lightest(self._sizes[order], loads)
+        return owners
+
+    def units(self, lane: int, epoch: int) -> np.ndarray:
+        """Returns the units that a lane reads in an epoch, in the order of the split."""
+        if self._lanes == 1:
+            return np.arange(len(self._sizes))
+        with self._lock:
+            if epoch not in self._owners:
+                first = max(known for known in self._loads if known <= epoch)
+                loads = self._loads[first].copy()
+                for each in range(first, epoch + 1):
+                    if each % _KEPT_EPOCHS == 0:  # Lanes drift apart, and a seek goes back.
+                        self._loads[each] = loads.copy()
+                    owners = self._dealt(each, loads)
+                self._loads[epoch + 1], self._owners[epoch] = loads, owners
+                if len(self._owners) > _KEPT_EPOCHS:
+                    del self._owners[oldest := next(iter(self._owners))]
+                    if (oldest + 1) % _KEPT_EPOCHS:
+                        self._loads.pop(oldest + 1, None)
+            return np.flatnonzero(self._owners[epoch] == lane)
+
+
+def _stripes(sizes: np.ndarray, lanes: int, small: bool) -> np.ndarray:
+    """Returns how many lanes share each unit. Of a large split, only as many as leave none idle."""
+    stripes = np.ones(len(sizes), np.int64)
+    if small and len(sizes):
+        stripes *= min(math.ceil(_UNITS_PER_LANE * lanes / len(sizes)), _MAX_STRIPES, lanes)
+    for _ in range(lanes - stripes.sum() if len(sizes) else 0):
+        stripes[np.argmax(sizes // stripes)] += 1
+    return stripes
+
+
+class ChunkDeal:
+    """A `Deal` of a split's chunks.
+
+    A unit is a chunk, or all the chunks of a spooled file, or one stripe of either.
+    """
+
+    def __init__(self, listing: Listing, lanes: int, seed: int):
+        chunks, small = listing.chunks, is_small(listing)
+        if listing.nondeterminism and len(chunks) < lanes > 1:
+            reason = listing.nondeterminism[0]
+            raise TextmixError(f"Cannot cut a file into shards, as its reader {reason}")
+        joined = [
+            not small and after.spooled and before.spooled and after.group == before.group
+            for before, after in itertools.pairwise(chunks)
         ]
-    sizes = np.array([chunk.size for chunk in listing.chunks], np.float64)
-    if sizes.max() * 8 * ways > sizes.sum():  # Too few chunks to be even: all shards read all.
-        return [Part(chunk, (index + chunk) % ways, None, ways) for chunk in range(total)]
-    owners = ((np.cumsum(sizes) - sizes / 2) * ways / sizes.sum()).astype(int).clip(0, ways - 1)
-    return [Part(chunk) for chunk in np.flatnonzero(owners == index).tolist()]
+        self._edges = np.flatnonzero([True, *np.logical_not(joined), True][: len(chunks) + 1])
+        sizes = np.diff(columns.offsets_of(np.array([c.size for c in chunks], int))[self._edges])
+        self._stripes = _stripes(sizes, lanes, small)
+        self._wholes = np.repeat(np.arange(len(sizes)), self._stripes)
+        self._stripe = columns.positions(self._stripes)
+        self.unit_sizes = (sizes // self._stripes)[self._wholes]
+        self._deal = Deal(self.unit_sizes, lanes, seed, self._wholes)
 
+    @property
+    def most_sharers(self) -> int:
+        """The most lanes that read one chunk."""
+        return int(self._stripes.max(initial=1))
 
-def _read(listing: Listing, part: Part, task: int, seed: int) -> Iterator[tuple[Block, int, int]]:
-    """Yields a part's blocks, each with the numbers of good and bad records that were seen."""
-    first = 0
-    for piece in listing.chunks[part.chunk].read():
-        size = len(piece.data)
-        start = part.start - first if part.start >= first else (part.start - first) % part.stride
-        stop = size if part.stop is None else min(size, part.stop - first)
-        taken = np.arange(start, stop, part.stride)
-        data = piece.data if len(taken) == size else piece.data.take(taken)
-        block = Block.placed(data, task, seed, (part.chunk << _RECORD_BITS) + first + taken)
-        # The shard that owns the piece's first record tallies its bad ones.
-        yield block.noting(task, Count.MALFORMED, piece.skipped * (start == 0)), size, piece.skipped
-        first += size
-        if part.stop is not None and first >= part.stop:
-            return
-
-
-def _ordered(listing: Listing, parts: list[Part], request: ReadRequest, epoch: int) -> list[Part]:
-    if not request.shuffle:
-        return parts
-    groups = [[part] for part in parts]
-    if request.in_file_order:
-        by_file = itertools.groupby(parts, lambda part: listing.chunks[part.chunk].group)
-        groups = [list(group) for _, group in by_file]
-    order = seeds.permutation(len(groups), request.order_seed("chunks", epoch))
-    return [part for index in order for part in groups[index]]
-
-
-def _check_skips(listing: Listing, good: int, bad: int, ended: bool) -> None:
-    judged = bad > _SKIPS_ALLOWED or (ended and not good)
-    if judged and bad > listing.max_skipped_share * (good + bad):
-        raise TextmixError(
-            f"{bad} of the first {good + bad} records are bad, which passes the limit of "
-            f'{listing.max_skipped_share:.0%}. Read with on_error="raise" to see the first.'
-        )
-
-
-def parts_epochs(listing: Listing, parts: list[Part], request: ReadRequest) -> EpochPlanner:
-    """Reads parts in order, or several in turn when shuffling, a piece from each."""
-    mixing = request.shuffle and not request.in_file_order
-    width = max(1, request.pool_bytes >> 20) if mixing else 1
-
-    small = sum(listing.chunks[part.chunk].size for part in parts) <= _SMALL_BYTES
-
-    def locate(task: int, place: int) -> str:
-        chunk, record = divmod(int(place), 1 << _RECORD_BITS)
-        return str(listing.chunks[chunk].locate(record))
-
-    def epoch_plan(epoch: int) -> Plan:
-        seed = request.key_seed(epoch)
-
-        def interleave(state: State) -> Stream:
-            order = _ordered(listing, parts, request, epoch)
-
-            def opened(slot: int, done: int) -> tuple[int, int, Iterator[Any]]:
-                pieces = _read(listing, order[slot], request.index, seed)
-                return slot, done, itertools.islice(pieces, done, None)
-
-            following, started, good, bad = state or (0, [], 0, 0)
-            turns = [opened(slot, done) for slot, done in started]
-            while turns or following < len(order):
-                if len(turns) < width and following < len(order):
-                    turns.insert(0, opened(following, 0))
-                    following += 1
-                slot, done, pieces = turns.pop(0)
-                if (found := next(pieces, None)) is None:
-                    continue
-                good, bad = good + found[1], bad + found[2]
-                _check_skips(listing, good, bad, ended=False)
-                turns.append((slot, done + 1, pieces))
-                yield found[0], [following, [list(turn[:2]) for turn in turns], good, bad]
-            _check_skips(listing, good, bad, ended=request.shard == shards.WHOLE)
-
-        def stream(state: State) -> Stream:
-            try:
-                yield from interleave(state)
-            except (TextmixError, OSError) as error:
-                raise TextmixError(request.label + describe(error)) from error
-
-        hazards = tuple(f"{request.label}the source {reason}" for reason in listing.nondeterminism)
-        known = {
-            "locate": locate,
-            "nondeterminism": hazards,
-            "epochs_identical": lambda: small and not hazards,
-        }
-        return request.plan(stream, Schema(listing.spec), **known)
-
-    return epoch_plan
-
-
-def source_epochs(listing: Listing, request: ReadRequest) -> EpochPlanner:
-    return parts_epochs(listing, deal(listing, request.shard), request)
+    def parts(self, lane: int, epoch: int) -> list[Part]:
+        """Returns what a lane reads in an epoch, in the order of the split."""
+        found: list[Part] = []
+        for unit in self._deal.units(lane, epoch).tolist():
+            whole, stripe = self._wholes[unit], int(self._stripe[unit])
+            (first, stop), stripes = self._edges[whole : whole + 2].tolist(), self._stripes[whole]
+            if stop - first >= 4 * stripes:
+                found += map(Part, range(first + stripe, stop, stripes))
+            else:
+                found += [Part(at, 0, None, stripe, int(stripes)) for at in range(first, stop)]
+        return sorted(found, key=lambda part: part.chunk)

@@ -250,8 +250,10 @@ def pipeline(
     for step in preprocessors:
         steps = steps.apply(step, request)
     found, features = steps.schema.features("A task"), task.output_features
-    if request.keep is not None and found.keys() >= features.keys():  # The rest need not travel.
-        kept = select(steps.schema, [k for k in found if k in features or k in request.keep])
+    if (
+        request.wanted.keep is not None and found.keys() >= features.keys()
+    ):  # The rest need not travel.
+        kept = select(steps.schema, [k for k in found if k in features or k in request.wanted.keep])
         steps = steps.then(kept.name, kept.graph, kept.schema)  # type: ignore[arg-type]
     first = _Job(graph, steps, request, 0)
     with _refusing("", "a dataset that one of its steps reads"):

@@ -13,7 +13,7 @@ from textmix.engine.functions import parameters
 from textmix.engine.lazy import tf
 from textmix.engine.requests import ReadRequest
 from textmix.engine.shards import WHOLE, ShardInfo
-from textmix.reading import epochs, sharding
+from textmix.reading import epochs, sharding, splits
 from textmix.reading.chunks import Listing
 from textmix.reading.epochs import EpochPlanner
 
@@ -168,7 +168,7 @@ class ChunkedSource(EngineSource):
 
     def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
         listing = request.once((self, "listing"), lambda: self._list(request.split))
-        return sharding.source_epochs(listing, request)
+        return splits.source_epochs(listing, request)
 
     def list_shards(self, split: str) -> Sequence[str]:
         self._check_split(split)

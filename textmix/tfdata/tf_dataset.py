@@ -13,7 +13,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from textmix import files, fingerprints
-from textmix.engine import seeds, tf_private
+from textmix.engine import seeds, streams, tf_private
 from textmix.engine.blocks import Block
 from textmix.engine.errors import TextmixError
 from textmix.engine.plans import Plan, Schema
@@ -79,7 +79,8 @@ def _epochs(
 
     def make(epoch: int) -> tuple[_Pipeline, DatasetReader, bool]:
         seed, salt = seeds.derive(request.seed, stage), request.own_key_seed(epoch)
-        with seeds.map_seed_manager(seed), seeds.one_epoch(salt) as drawn:
+        version = streams.order_version(request.order.version)
+        with version, seeds.map_seed_manager(seed), seeds.one_epoch(salt) as drawn:
             pipeline = _Pipeline(build, epoch, label)
         reusable = not pipeline.findings.seeds and not drawn.used
         return pipeline, DatasetReader(pipeline.dataset, request.load, label), reusable
@@ -125,7 +126,7 @@ def source_epochs(
     """Reads `make(shuffle, seed)`. Unless it shards itself, a shard keeps every n-th example."""
     sharded = request.shard != WHOLE
     # All shards must see one order, even if each host has a seed of its own.
-    agreed = request.seed if request.counting else 0
+    agreed = request.seed if request.host.is_loader else 0
     common = dataclasses.replace(request, seed=agreed, shard=WHOLE) if sharded else request
 
     def source(shuffle: bool) -> tuple[EpochPlanner, nondeterminism.Findings]:
@@ -134,7 +135,7 @@ def source_epochs(
                 seeds.next_seed()  # The function may use its seed in Python, unseen.
             return make(shuffle, common.order_seed("source", pipeline.epoch) % 2**31)
 
-        return _epochs(build, common, "the source", -1, sharded or request.counting)
+        return _epochs(build, common, "the source", -1, sharded or request.host.is_loader)
 
     whole, findings = source(request.shuffle)
     if (findings.disorder or findings.generator) and sharded and not shards_itself:
@@ -203,7 +204,10 @@ def stage_epochs(
         plan = after_stage(epoch)
         schema = before.schema.with_spec(plan.schema.spec)
         return dataclasses.replace(
-            plan, schema=schema, nondeterminism=before.nondeterminism + plan.nondeterminism
+            plan,
+            schema=schema,
+            dealt=before.dealt,
+            nondeterminism=before.nondeterminism + plan.nondeterminism,
         )
 
     return epoch_plan

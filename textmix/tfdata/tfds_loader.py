@@ -16,7 +16,7 @@ from textmix.engine.errors import TextmixError, choices
 from textmix.engine.requests import ReadRequest
 from textmix.engine.shards import WHOLE, ShardInfo
 from textmix.files import PathLike
-from textmix.reading import epochs, sharding
+from textmix.reading import epochs, splits
 from textmix.reading.chunks import Listing
 from textmix.reading.epochs import EpochPlanner
 from textmix.tfdata import bridge, tf_dataset, tfds_files
@@ -216,7 +216,7 @@ class LazyTfdsLoader:
 
     def _epochs(self, request: ReadRequest) -> EpochPlanner:
         if listing := request.once((self, "listing"), lambda: self._listing(request.split)):
-            return sharding.source_epochs(listing, request)
+            return splits.source_epochs(listing, request)
 
         def make(shuffle: bool, seed: int) -> tf.data.Dataset:
             return self._prepared(request.split).as_dataset(
@@ -249,7 +249,7 @@ class LazyTfdsLoader:
         builder = self._prepared(next(owners, None))
         listing = tfds_files.listing(builder, [file_instruction], self._decoders, self.read_config)
         request = ReadRequest("", shuffle_files, seeds.or_random(seed))
-        return _one_epoch(sharding.source_epochs(listing, request), request)
+        return _one_epoch(splits.source_epochs(listing, request), request)
 
 
 def _one_epoch(source: EpochPlanner, request: ReadRequest) -> tf.data.Dataset:
