@@ -25,6 +25,7 @@ py_library(
         "@pip//protobuf",
         "@pip//pyarrow",
         "@pip//sentencepiece",
+        "@pip//tenacity",
         "@pip//tensorflow",
         "@pip//tensorflow_datasets",
         "@pip//tqdm",

@@ -58,8 +58,9 @@ def write(folder: str, manifest: Manifest) -> None:
 
 def read(folder: str) -> Manifest:
     path = files.join(folder, NAME)
+    text = files.read(path)  # A StorageError is a ValueError, and is no sign of damage.
     try:
-        found = json.loads(files.read(path))
+        found = json.loads(text)
         if (version := found.pop("format_version")) <= FORMAT_VERSION:
             splits = {name: _split(split) for name, split in found["splits"].items()}
             return Manifest(found["task"], found["seed"], found["fingerprint"], splits)

@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import itertools
 import json
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,13 +17,13 @@ from textmix.definitions.protocols import TaskDefinition
 from textmix.engine import threads
 from textmix.engine.dtypes import dtype_of
 from textmix.engine.functions import function_name
-from textmix.files import storage
 from textmix.fingerprints import code
 from textmix.reading.chunks import Listing
 from textmix.sources.base import DataSource
 
 _Range = tuple[files.File, int, int]  # A file, and where to start and stop reading it.
 
+_THIS_PROCESS = uuid.uuid4().hex
 _READ_BYTES = 8 << 20
 _SAMPLED_FILES, _SAMPLED_BYTES = 16, 1 << 16
 _WHOLLY_HASHED = 256 << 20
@@ -49,14 +50,15 @@ def remembered(key: Any, make: Callable[[], Any]) -> Any:
 
 def stamp(file: files.File) -> str:
     """Returns what changes when a file is moved or written."""
-    return hashlib.sha256(repr((file.path, file.size, file.version)).encode()).hexdigest()[:16]
+    version = file.version or _THIS_PROCESS  # Without versions, no earlier result can be trusted.
+    return hashlib.sha256(repr((file.path, file.size, version)).encode()).hexdigest()[:16]
 
 
 def _content(file: files.File) -> str:
     def read() -> str:
         total = hashlib.sha256()
         for start in range(0, file.size, _READ_BYTES):
-            total.update(files.read(file.path, start, start + _READ_BYTES))
+            total.update(files.read(file, start, start + _READ_BYTES))
         return total.hexdigest()[:32]
 
     return read() if file.size < _READ_BYTES else remembered(["content", stamp(file)], read)
@@ -81,7 +83,7 @@ def sampled_digest(source: DataSource, split: str) -> str:
     if sum(file.size for file in found) <= _WHOLLY_HASHED:
         return fingerprints.digest([reader, _contents(found)])[:16]
     sampled = found[:: -(-len(found) // _SAMPLED_FILES)]
-    samples = [files.read(f.path, f.size // 2, f.size // 2 + _SAMPLED_BYTES) for f in sampled]
+    samples = [files.read(f, f.size // 2, f.size // 2 + _SAMPLED_BYTES) for f in sampled]
     return fingerprints.digest([reader, [file.size for file in found], samples])[:16]
 
 
@@ -132,7 +134,7 @@ def quick_digest(
     found, reader = (listing.files, listing.identity) if listing else source._contents(split)
 
     def sample(part: _Range) -> str:
-        return hashlib.sha256(storage.read(*part)).hexdigest()
+        return hashlib.sha256(files.read(*part)).hexdigest()
 
     ranges = _sampled_ranges(found, budget_bytes)
     samples = files.map_requests(sample, ranges, [file.path for file, _, _ in ranges])

@@ -1,22 +1,21 @@
-"""The one file layer, for local paths and for URLs such as `s3://...`."""
+"""The one file layer, for local paths and for URLs such as `s3://...`.
 
-from textmix.files.access import (
+Every function here retries passing faults, raises a `StorageError` that names the path and the
+cause, and never reports a failure as a missing file.
+"""
+
+from textmix.files.access import open_file, read, remove, replacing, write
+from textmix.files.failures import AccessDeniedError, MissingFileError, StorageError, retried
+from textmix.files.listing import exists, is_file, list_files, match, require
+from textmix.files.paths import (
     File,
     PathLike,
     Patterns,
     as_patterns,
-    exists,
+    base_name,
     home,
     is_remote,
     join,
-    list_files,
     locate,
-    map_requests,
-    match,
-    open_file,
-    read,
-    remove,
-    replacing,
-    require,
-    write,
 )
+from textmix.files.stores import map_requests

@@ -30,16 +30,10 @@ _SIGNATURES = {b"\x1f\x8b\x08": "GZIP", b"\x28\xb5\x2f\xfd": "ZSTD", b"\xfd7zXZ\
 
 def read(file: files.File, start: int, stop: int) -> bytes:
     """Returns a range of the bytes that a file had when it was listed."""
-    stop = min(stop, file.size)
-    if start >= stop:
-        return b""
     try:
-        data = files.read(file.path, start, stop)
-    except OSError as error:
-        raise TextmixError(f"Cannot read {file.path}: {error}") from error
-    if len(data) < stop - start:
-        raise TextmixError(f"{file.path} became shorter while it was read. Start the run again.")
-    return data
+        return files.read(file, start, stop)
+    except files.StorageError as error:  # Parsers take an OSError for a fault in the content.
+        raise TextmixError(str(error)) from error
 
 
 class Reader(io.RawIOBase):
@@ -100,7 +94,7 @@ class Storage:
     def compression(self, file: files.File) -> str:
         if self.compression_type is not None:
             return self.compression_type.lower()
-        return _ENDINGS.get(file.path.rpartition(".")[2].lower(), "")
+        return _ENDINGS.get(files.base_name(file.path).rpartition(".")[2].lower(), "")
 
     def size(self, file: files.File) -> int:
         """Returns about how large a file is once unpacked."""

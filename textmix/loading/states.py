@@ -48,8 +48,9 @@ def read(directory: files.PathLike, lanes: range, step: int | None) -> list[Any]
 
 
 def _load(path: str) -> Any:
+    text = files.read(path)  # A StorageError is a ValueError, and is no sign of damage.
     try:
-        return json.loads(files.read(path))
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise TextmixError(
             f"{path} is damaged ({error}). Remove it to restore the save before it."

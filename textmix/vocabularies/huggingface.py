@@ -88,9 +88,9 @@ class HuggingFaceVocabulary(TextVocabulary):
     def _model(self) -> _Model:
         try:
             return _Model.load(*self._read(), self._parse_special_tokens)
-        except TextmixError:
-            raise
         except (OSError, ValueError) as error:
+            if isinstance(error, TextmixError) and not isinstance(error, files.StorageError):
+                raise
             raise TextmixError(
                 f"Cannot load the tokenizer {self._name!r}: {error}. Give a tokenizer.json, a "
                 "folder that holds one, or the name of a model on the Hugging Face Hub."
@@ -99,8 +99,7 @@ class HuggingFaceVocabulary(TextVocabulary):
     def _read(self) -> tuple[bytes, bytes]:
         """Returns the tokenizer's file and its configuration's."""
         name = self._name
-        system, inner = files.locate(name)
-        path = name if name.endswith(".json") or system.isfile(inner) else None
+        path = name if name.endswith(".json") or files.is_file(name) else None
         path = path or files.join(name, "tokenizer.json")
         could_be_on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and path != name
         if self._is_path or not could_be_on_hub or files.exists(path):

@@ -1,0 +1,264 @@
+"""Single requests to each kind of store. Callers retry them and explain their errors.
+
+fsspec's `glob`, `walk`, `exists` and `isfile` hide failures, and its `cat_file` checks neither the
+range nor the version that it got. So only its `info` and `ls` are trusted here.
+"""
+
+import errno
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import fsspec.asyn
+
+from textmix.files import failures, paths
+from textmix.files.failures import StorageError
+from textmix.files.paths import File
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MAX_REQUESTS = 32
+_MAX_SKIPPED_BYTES = 64 << 20  # From a server without ranges, each read downloads all before it.
+_CONNECT_SECONDS, _SILENCE_SECONDS = 30, 60
+# The keys under which stores report a version. Caches hold digests of the first group's values.
+_VERSION_KEYS = ("mtime", "ETag", "generation", "LastModified", "created")
+_RARER_VERSION_KEYS = ("Last-Modified", "etag", "last_modified", "blob_id", "CRC", "modify")
+# Those that say best whether the content is the same. Only the first that a store gives is used.
+_TAG_KEYS = ("generation", "ETag", "etag", "blob_id", "CRC", "Last-Modified", "mtime", "created")
+
+
+class Entry(NamedTuple):
+    """A name in a folder. `file` is None for a folder, or if the listing says too little."""
+
+    name: str
+    is_folder: bool
+    file: File | None = None
+
+
+def changed(file: File) -> StorageError:
+    return StorageError(
+        f"{file.path} was changed or replaced after it was listed, so its old and new records "
+        "would mix. Leave files alone while a run reads them, and start the run again."
+    )
+
+
+def map_requests(request: Callable[[T], R], items: Sequence[T], urls: Iterable[str]) -> list[R]:
+    """Calls `request` on each item, many at a time if any of the paths in `urls` is remote.
+
+    These threads mostly wait, so they are more than the cores, and not those of the shared pool.
+    """
+    if len(items) < 2 or not any(map(paths.is_remote, urls)):
+        return list(map(request, items))
+    pool = ThreadPoolExecutor(_MAX_REQUESTS, thread_name_prefix="textmix-files")
+    try:
+        return list(pool.map(request, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Disk:
+    """Local files. Each method takes a path within the store, such as `inner`."""
+
+    def __init__(self, path: paths.PathLike):
+        self.inner = paths.local_path(path)
+
+    def url(self, inner: str) -> str:
+        return inner
+
+    def describe(self, inner: str) -> File | None:
+        """Returns a file as it is now, or None for a folder or a device."""
+        try:
+            found = os.stat(inner)
+        except OSError as error:
+            if error.errno == errno.ELOOP:
+                return None
+            raise
+        if not stat.S_ISREG(found.st_mode):
+            return None
+        version = str([found.st_mtime, getattr(found, "st_birthtime", found.st_ctime)])
+        tag = found.st_mtime_ns, found.st_ctime_ns, found.st_ino
+        return File(inner, found.st_size, version, tag)
+
+    def entries(self, inner: str) -> list[Entry]:
+        try:
+            with os.scandir(inner) as found:
+                return [Entry(entry.name, _is_folder(entry)) for entry in found]
+        except PermissionError:
+            if os.path.basename(inner) == "lost+found":  # The top folder of a disk has one.
+                return []
+            raise
+
+    def read(self, start: int, stop: int | None, listed: File | None) -> bytes:
+        with open(self.inner, "rb") as file:
+            if start:
+                file.seek(start)
+            data = file.read(-1 if stop is None else stop - start)
+            now = os.fstat(file.fileno())
+        if listed and listed.tag:
+            written, touched, inode = listed.tag
+            # Alone, a new ctime is a chmod, and a new inode is a network disk that was remounted.
+            replaced = now.st_ctime_ns != touched and now.st_ino != inode
+            if replaced or (now.st_size, now.st_mtime_ns) != (listed.size, written):
+                raise changed(listed)
+        return data
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError as error:
+        if error.errno == errno.ELOOP:  # A link that leads back to its own folder ends here.
+            return False
+        raise
+
+
+def _tag(info: Mapping[str, Any]) -> tuple[str, ...]:
+    for key in _TAG_KEYS:
+        if value := info.get(key):
+            value = value.timestamp() if hasattr(value, "timestamp") else value
+            return key, str(value).removeprefix("W/").strip('"')
+    return ()
+
+
+class Remote:
+    """Any file system of fsspec's. A read is followed by a look at the file's version."""
+
+    def __init__(self, path: paths.PathLike):
+        self._system, self.inner = paths.locate(path)
+        self._archive = paths.split_archive(path)[1]
+
+    def url(self, inner: str) -> str:
+        return self._system.unstrip_protocol(inner) + self._archive
+
+    def _file(self, inner: str, info: Mapping[str, Any]) -> File | None:
+        if info["type"] != "file" or info.get("size") is None:
+            return None
+        stamps = [info[key] for key in _VERSION_KEYS if key in info]
+        stamps = stamps or [info[key] for key in _RARER_VERSION_KEYS if key in info]
+        return File(self.url(inner), info["size"], str(stamps) if stamps else "", _tag(info))
+
+    def describe(self, inner: str) -> File | None:
+        info = self._system.info(inner)
+        if info["type"] == "file" and info.get("size") is None:
+            raise StorageError(
+                f"The server does not tell the size of {self.url(inner)}. Download the file, or "
+                "serve it with a Content-Length."
+            )
+        return self._file(inner, info)
+
+    def entries(self, inner: str) -> list[Entry]:
+        prefix, found = inner.strip("/") + "/" if inner.strip("/") else "", []
+        for info in self._system.ls(inner, detail=True):
+            whole = info["name"].strip("/")
+            # A store may also list the folder's own marker, and a web page has other links.
+            if whole.startswith(prefix) and (name := whole[len(prefix) :]) and "/" not in name:
+                is_folder = info["type"] == "directory"
+                found.append(Entry(name, is_folder, self._file(info["name"], info)))
+        return found
+
+    def read(self, start: int, stop: int | None, listed: File | None) -> bytes:
+        whole = start == 0 and stop is None
+        data = self._system.cat_file(self.inner, start=None if whole else start, end=stop)
+        if listed:
+            info = self._system.info(self.inner)
+            _check_version(listed, info.get("size"), _tag(info))
+        return data
+
+
+def _check_version(listed: File | None, size: int | None, tag: tuple[str, ...]) -> None:
+    if listed is None:
+        return
+    comparable = tag and tag[:1] == listed.tag[:1]
+    if size not in (None, listed.size) or (comparable and tag != listed.tag):
+        raise changed(listed)
+
+
+class _OverHttp(Remote):
+    """A store whose reply says which range and version it holds, so one request is enough."""
+
+    async def _get(self, wanted: str | None, body: Callable[[Any, Any], Any]) -> bytes:
+        """Asks for a range, and returns the result of `body` on the reply's headers and stream."""
+        raise NotImplementedError
+
+    def read(self, start: int, stop: int | None, listed: File | None) -> bytes:
+        async def body(headers: Mapping[str, str], stream: Any) -> bytes:
+            length = headers.get("Content-Length")
+            first, size = 0, int(length) if length else None
+            if given := re.match(r"bytes (\d+)-\d+/(\d+)?", headers.get("Content-Range") or ""):
+                first, size = int(given[1]), int(given[2]) if given[2] else None
+            _check_version(listed, size, _tag(headers))
+            if not 0 <= start - first <= _MAX_SKIPPED_BYTES:
+                raise StorageError(
+                    f"The server of {self.url(self.inner)} ignores requests for a range of bytes. "
+                    "Download the file, or use a server that honours the header Range."
+                )
+            ends = [end for end in (stop, size) if end is not None]
+            return await _take(stream, start - first, min(ends) - first if ends else None, size)
+
+        last = "" if stop is None else stop - 1
+        wanted = None if start == 0 and stop is None else f"bytes={start}-{last}"
+        try:
+            return fsspec.asyn.sync(self._system.loop, self._get, wanted, body)
+        except Exception as error:
+            if failures.http_status(error) != 416:  # The range starts after the file's end.
+                raise
+            if listed:
+                raise changed(listed) from error
+            return b""
+
+
+async def _take(stream: Any, start: int, stop: int | None, size: int | None) -> bytes:
+    """Returns a range of a reply's body. It must be whole if the file's size is known."""
+    parts, position = [], 0
+    while stop is None or position < stop:
+        if not (part := await stream.read(1 << 20)):
+            if size is not None:
+                raise ConnectionError(f"the reply ended after {position} of {stop} bytes")
+            break
+        parts.append(part[max(start - position, 0) : None if stop is None else stop - position])
+        position += len(part)
+    return b"".join(parts)
+
+
+class S3(_OverHttp):
+    async def _get(self, wanted: str | None, body: Callable[[Any, Any], Any]) -> bytes:
+        bucket, key, version = self._system.split_path(self.inner)
+        options = {"Bucket": bucket, "Key": key, "Range": wanted, "VersionId": version}
+        options = {name: value for name, value in options.items() if value} | self._system.req_kw
+        reply = await self._system._call_s3("get_object", **options)  # The async `call_s3`.
+        headers = {"ETag": reply.get("ETag"), "Content-Range": reply.get("ContentRange")}
+        headers["Content-Length"] = str(reply.get("ContentLength", ""))
+        try:
+            return await body(headers, reply["Body"])
+        finally:
+            reply["Body"].close()
+
+
+class Web(_OverHttp):
+    async def _get(self, wanted: str | None, body: Callable[[Any, Any], Any]) -> bytes:
+        import aiohttp  # fsspec has found it, or there would be no file system.
+
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS)
+        options = {"timeout": timeout, **self._system.kwargs, "auto_decompress": False}
+        options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
+        options["headers"] |= {"Range": wanted} if wanted else {}
+        session = await self._system.set_session()
+        async with session.get(self._system.encode_url(self.inner), **options) as reply:
+            reply.raise_for_status()
+            return await body(reply.headers, reply.content)
+
+
+Store = Disk | Remote
+
+
+def of(path: paths.PathLike) -> Store:
+    """Returns the store that holds a path. Opening an archive reads it, so this may fail."""
+    if not paths.is_remote(path):
+        return Disk(path)
+    if os.fspath(path).startswith(paths.WEB):
+        return Web(path)
+    return S3(path) if os.fspath(path).startswith(("s3://", "s3a://")) else Remote(path)
