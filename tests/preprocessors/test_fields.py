@@ -62,3 +62,17 @@ def test_a_step_with_several_seeds_gets_a_fresh_pair_for_each():
 
     found = [example["targets"].tolist() for example in read(task("t", ["a", "a"], draw))]
     assert len({tuple(row[at : at + 2]) for row in found for at in (0, 2, 4)}) == 6
+
+
+@pytest.mark.parametrize(
+    ("number", "text"),
+    [
+        (1250000, "1250000"),
+        (1250000.0, "1250000"),
+        (12345.67, "12345.67"),
+        (2**62 + 1, "4611686018427387905"),
+    ],
+)
+def test_a_template_writes_the_shortest_text_that_reads_back_as_the_number(number, text):
+    dataset = tf.data.Dataset.from_tensors({"a": number})
+    assert [e["targets"].numpy() for e in steps.template(dataset, targets="{a}")] == [text.encode()]

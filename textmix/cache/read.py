@@ -71,6 +71,11 @@ def splits_of(task: Any) -> list[str]:
 
 def changes(task: TaskDefinition, found: manifest.Manifest, split: str) -> list[str]:
     """Says how a task differs from the one that was cached. An unreachable source does not."""
+    with identity.rules_of(found.fingerprint, task):
+        return _changes(task, found, split)
+
+
+def _changes(task: TaskDefinition, found: manifest.Manifest, split: str) -> list[str]:
     problems = identity.changed_steps(found.fingerprint, identity.of_steps(task))
     old = found.splits[split].source
     try:

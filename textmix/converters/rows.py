@@ -11,6 +11,7 @@ from textmix.converters import shifting
 from textmix.converters.base import FeatureConverter, Lengths
 from textmix.engine import columns, dtypes, specs
 from textmix.engine.blocks import Block
+from textmix.engine.functions import is_defined_in
 from textmix.engine.lazy import tf
 from textmix.engine.plans import PaddingSpec, Schema, Step
 from textmix.packing import packer
@@ -26,7 +27,7 @@ def is_loss_mask(key: str) -> bool:
 
 def overrides(converter: object, method: str) -> bool:
     """Returns whether a user's subclass replaced one of our methods."""
-    return not getattr(type(converter), method).__module__.startswith("textmix.converters")
+    return not is_defined_in(getattr(converter, method), "textmix.converters")
 
 
 class RowConverter(FeatureConverter):

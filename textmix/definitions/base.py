@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from textmix.engine.errors import TextmixError, choices
+from textmix.engine.functions import is_defined_in
 from textmix.engine.lazy import tf
 from textmix.vocabularies.feature import Feature
 
@@ -81,4 +82,4 @@ def check_split(provider: Any, split: str) -> None:
 
 
 def is_overridden(provider: object, method: str) -> bool:
-    return not getattr(provider, method).__module__.startswith("textmix.providers")
+    return not is_defined_in(getattr(provider, method), "textmix.providers")

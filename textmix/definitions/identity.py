@@ -1,12 +1,14 @@
 """What identifies a task's data: the same on any machine, and wherever the files are copied."""
 
 import bisect
+import contextlib
+import functools
 import hashlib
 import inspect
 import itertools
 import json
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from absl import logging
@@ -16,8 +18,9 @@ from textmix.definitions import base
 from textmix.definitions.protocols import TaskDefinition
 from textmix.engine import threads
 from textmix.engine.dtypes import dtype_of
-from textmix.engine.functions import function_name
+from textmix.engine.functions import function_name, is_defined_in, unwrapped
 from textmix.fingerprints import code
+from textmix.preprocessors import seqio_tokens
 from textmix.reading.chunks import Listing
 from textmix.sources.base import DataSource
 
@@ -77,6 +80,7 @@ def of_source(source: DataSource, split: str, known: Mapping[str, str]) -> dict[
     return {"reader": fingerprints.digest(reader), "files": content, "stamps": stamps}
 
 
+@fingerprints.using_rules(1)
 def sampled_digest(source: DataSource, split: str) -> str:
     """Returns the fingerprint that a format 1 state holds. It must never change."""
     found, reader = source._contents(split)
@@ -142,31 +146,59 @@ def quick_digest(
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
+def _names_in(method: Any) -> list[str]:
+    """Returns the names in a method's code. Under `functools.wraps`, any layer may be a user's."""
+    layers = [inspect.unwrap(method)]
+    while fingerprints.current_rules() > 1 and hasattr(method, "__wrapped__"):
+        layers.append(method)
+        method = method.__wrapped__
+    return [
+        name for each in filter(inspect.isfunction, layers) for name in code.names_in(each.__code__)
+    ]
+
+
 def method_digest(provider: object, name: str) -> str:
     """Returns a digest of a subclass's method, and of the members of the instance that it names."""
     method, found = getattr(type(provider), name), {}
     waiting = [method]
     while waiting:
-        for key in code.names_in(inspect.unwrap(waiting.pop()).__code__):
+        for key in _names_in(waiting.pop()):
             member = inspect.getattr_static(provider, key, None)
             member = getattr(member, "fget", member)
-            if key in found or (
-                inspect.isfunction(member) and member.__module__.startswith("textmix.")
-            ):
+            if key in found or (inspect.isfunction(member) and is_defined_in(member, "textmix")):
                 continue
             found[key] = member
             waiting += [member] if inspect.isfunction(member) else []
     return fingerprints.digest([method, {k: v for k, v in found.items() if v is not None}])
 
 
+def _step_digest(task: TaskDefinition, step: Callable[..., Any]) -> str:
+    """SeqIO's tokenizing steps have the names of ours, and differ on features of several texts."""
+    nested = any(each.add_eos and each.rank > 1 for each in task.output_features.values())
+    differs = nested and unwrapped(step) in seqio_tokens.STEPS
+    return fingerprints.digest([step, "one EOS"] if differs else step)
+
+
+def steps_digest(task: TaskDefinition, use_cached: bool) -> str:
+    """Returns the fingerprint of the steps that a run applies, for a loader's state."""
+    parts: list[Any] = list(task.preprocessors[(task._cache_index or 0) * use_cached :])
+    parts += [] if task.version is None else [{"version": task.version}]
+    if fingerprints.current_rules() > 1:
+        methods = ["preprocess_precache", "preprocess_postcache"][use_cached:]
+        parts += [method_digest(task, name) for name in methods if base.is_overridden(task, name)]
+    return fingerprints.digest(parts)[:16]
+
+
 def of_steps(task: TaskDefinition) -> dict[str, Any]:
     """Returns the fingerprints of the steps before the cache, and of the output features."""
     steps = task.preprocessors[: task._cache_index]
-    found = [[function_name(step), fingerprints.digest(step)] for step in steps]
+    found = [[function_name(step), _step_digest(task, step)] for step in steps]
     if base.is_overridden(task, "preprocess_precache"):
         found.append(["preprocess_precache", method_digest(task, "preprocess_precache")])
     features = task.output_features
     return {
+        "rules": fingerprints.current_rules(),
+        "version": task.version,
         "steps": found,
         "vocabularies": {key: fingerprints.digest(f.vocabulary) for key, f in features.items()},
         "features": {
@@ -175,9 +207,33 @@ def of_steps(task: TaskDefinition) -> dict[str, Any]:
     }
 
 
+@contextlib.contextmanager
+def rules_of(stored: Mapping[str, Any], task: TaskDefinition) -> Iterator[None]:
+    """Makes digests by the rules of a stored `of_steps`. Warns if those rules miss a value."""
+    latest = (
+        None if (rules := stored.get("rules", 1)) >= fingerprints.LATEST_RULES else of_steps(task)
+    )
+    with fingerprints.using_rules(min(rules, fingerprints.LATEST_RULES)):
+        if latest and changed_steps(latest, of_steps(task)):
+            _warn_of_unchecked_values(task.name)
+        yield
+
+
+@functools.cache
+def _warn_of_unchecked_values(name: str) -> None:
+    logging.warning(
+        "Task %r: an earlier textmix made its cache, and did not record all the values that its "
+        "steps or vocabularies use. If one has changed since, the cache is stale. To be sure, give "
+        "the task a new `version` and cache it again.",
+        name,
+    )
+
+
 def changed_steps(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """Says how two results of `of_steps` differ."""
     found = []
+    if old.get("version") != new.get("version"):
+        found.append(f"the version was {old.get('version')!r} and is now {new.get('version')!r}")
     if len(old["steps"]) != len(new["steps"]):
         names = [[name for name, _ in each["steps"]] for each in (old, new)]
         found.append(f"the preprocessors were {names[0]} and are now {names[1]}")

@@ -5,7 +5,6 @@ import dis
 import functools
 import importlib.util
 import inspect
-import re
 import textwrap
 import types
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ def source_of(code: types.CodeType, filename: str) -> str:
     """Returns a function's normalized source, or its bytecode if the source is unknown."""
     try:
         if code.co_name == "<lambda>":
-            lambdas = _lambdas("".join(inspect.findsource(code)[0]))
+            lambdas = _lambdas(module_source(code))
             points = [(line, column) for line, _, column, end in code.co_positions() if end]
             node: Any = [
                 node
@@ -38,6 +37,23 @@ def source_of(code: types.CodeType, filename: str) -> str:
             for c in code.co_consts
         ]  # fmt: skip
         return repr((code.co_code, code.co_names, constants))
+
+
+def module_source(code: types.CodeType) -> str:
+    """Returns the text of the file or notebook cell that defines a function, if it is known."""
+    try:
+        return _if_python("".join(inspect.findsource(code)[0]))
+    except OSError:
+        return ""
+
+
+@functools.lru_cache(maxsize=16)
+def _if_python(text: str) -> str:
+    try:
+        ast.parse(text)
+    except SyntaxError:  # A notebook's cell may hold shell commands.
+        return ""
+    return text
 
 
 @functools.lru_cache(maxsize=16)
@@ -79,10 +95,3 @@ def imports_in(code: types.CodeType, package: str | None) -> list[str]:
 @functools.lru_cache(maxsize=4096)
 def loops(code: types.CodeType) -> bool:
     return any(each.opname == "FOR_ITER" for each in _instructions(code))
-
-
-def writes(source: str, name: str) -> bool:
-    """Returns whether code changes an outer variable, as it does a memo or a counter."""
-    stores = r"\[[^\n]*\] [-+]?= |\.(append|add|extend|setdefault|update)\("
-    declared = rf"\b(global|nonlocal) [\w, ]*\b{name}\b"
-    return name in source and bool(re.search(rf"(?<![\w.]){name}({stores})|{declared}", source))

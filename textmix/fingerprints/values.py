@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import collections
 import contextlib
 import dataclasses
 import datetime
@@ -19,7 +20,7 @@ import string
 import sys
 import sysconfig
 import types
-from collections.abc import Mapping
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
@@ -28,13 +29,18 @@ from absl import flags
 from textmix.engine import tf_private
 from textmix.engine.dtypes import DType
 from textmix.engine.lazy import tf
-from textmix.fingerprints import code
+from textmix.fingerprints import code, rules, variables
 
-_MAX_DEPTH = 40
+_MAX_DEPTH = {1: 40, 2: 120}  # By the version of the rules.
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, re.Pattern)
 _PLAIN_TEXT = (os.PathLike, DType, np.dtype, numbers.Number, datetime.date)
 _RECORDS = (argparse.Namespace, types.SimpleNamespace, string.Template)
+# Libraries whose objects are settings or data. Those of others may be loggers, locks or generators
+# of random numbers, which change as they are used.
+_VALUE_LIBRARIES = {"array", "collections", "datetime", "operator", "textwrap", "uuid", "zoneinfo"}
+_VALUE_LIBRARIES |= {"pyarrow", "sentencepiece", "tokenizers"}
+_VIEWS = (KeysView, ValuesView, ItemsView, bytearray)
 
 
 def digest(value: Any) -> str:
@@ -42,13 +48,22 @@ def digest(value: Any) -> str:
 
     Comments, docstrings, layout and a function's own name do not count. Users' code is followed
     through closures, defaults and globals. So is the installed package of a function that is
-    given itself. Other libraries count by name, and variables that the code changes not at all.
+    given itself. Other libraries count by name. A variable that the code changes counts by the
+    statements that first set it.
     """
     return hashlib.sha256(repr(_Walk().describe(value, True)).encode()).hexdigest()[:32]
 
 
-def _is_ours(module: str | None) -> bool:
-    return (module or "").partition(".")[0] == "textmix"
+def _package(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
+def pickled_state(value: Any) -> Any:
+    """Returns what a pickle of an object would hold, which reaches into compiled objects too."""
+    try:
+        return value.__reduce_ex__(4)[1:]
+    except Exception:  # Each class refuses in its own way.
+        return None
 
 
 @functools.cache
@@ -64,24 +79,59 @@ def _is_installed(package: str) -> bool:
 
 class _Walk:
     def __init__(self) -> None:
+        self._rules = rules.current_rules()
         self._inside: list[int] = []
         self._done: dict[int, tuple[Any, str]] = {}  # Holds each value, so that ids stay unique.
         self._followed: set[str] = set()  # The installed packages of the functions given.
 
     def _is_library(self, module: str | None) -> bool:
-        package = (module or "").partition(".")[0]
+        package = _package(module)
         return package not in self._followed and _is_installed(package)
 
     def describe(self, value: Any, given: bool = False) -> Any:
         if isinstance(value, _PLAIN):
             return (value.pattern, value.flags) if isinstance(value, re.Pattern) else repr(value)
-        if id(value) in self._inside or len(self._inside) > _MAX_DEPTH:
+        if id(value) in self._inside or len(self._inside) > _MAX_DEPTH[self._rules]:
             return "..."
         if id(value) not in self._done:
             self._inside.append(id(value))
             found = repr(self._describe(value, given)).encode()
+            if self._rules > 1 and (more := self._further_parts(value)):
+                found += self.describe(more).encode()
             self._done[self._inside.pop()] = value, hashlib.sha256(found).hexdigest()
         return self._done[id(value)][1]
+
+    def _further_parts(self, value: Any) -> list[Any]:
+        """Returns the parts of an object that rules 1, and so `_describe`, leave out."""
+        kind = type(value)
+        if inspect.isclass(value) or hasattr(kind, "_fingerprint"):
+            return []
+        if isinstance(value, _VIEWS):
+            return [list(value)]
+        if isinstance(value, np.ufunc):
+            return [value.__name__]
+        if isinstance(value, functools.cached_property):
+            return [value.func]
+        if isinstance(value, collections.defaultdict):
+            return [value.default_factory]
+        if not self._is_library(kind.__module__):
+            slots = [
+                getattr(value, name, None)
+                for base in kind.__mro__
+                for name, member in vars(base).items()
+                if inspect.ismemberdescriptor(member) and not self._is_library(base.__module__)
+            ]
+            # These are described by their items, or by the function that they wrap.
+            if isinstance(value, Mapping | list | tuple | set) or hasattr(value, "__wrapped__"):
+                own = getattr(value, "__dict__", {})
+                return [kind, {k: v for k, v in own.items() if not k.startswith("__")}, *slots]
+            return slots
+        if _package(kind.__module__) in _VALUE_LIBRARIES and not isinstance(
+            value, (Mapping, tuple, *_PLAIN_TEXT)
+        ):
+            state = pickled_state(value) or ()
+            return [list(part) if isinstance(part, Iterator) else part for part in state]
+        return []
 
     def _describe(self, value: Any, given: bool) -> Any:
         if isinstance(value, flags.FlagValues):  # Its attributes are flags. See `_used`.
@@ -130,7 +180,7 @@ class _Walk:
             named = [(f, _field(value, f.name)) for f in dataclasses.fields(value)]
             changed = {f.name: v for f, v in named if v is not f.default}
             return type(value).__name__, self.describe(changed)
-        if library and not given and not _is_ours(type(value).__module__):
+        if library and not given and _package(type(value).__module__) != "textmix":
             return type(value).__name__
         return self.describe(type(value)), self.describe(getattr(value, "__dict__", None))
 
@@ -153,9 +203,20 @@ class _Walk:
         members = {
             name: getattr(member, "fget", getattr(member, "__func__", member))
             for name, member in vars(kind).items()
-            if name in ("__init__", "__call__") or not name.startswith(("__", "_abc_"))
+            if name in ("__init__", "__call__")
+            or not name.startswith(("__", "_abc_"))
+            or (self._rules > 1 and self._is_written_by_user(member))
         }
         return self.describe([kind.__bases__, members])
+
+    def _is_written_by_user(self, member: Any) -> bool:
+        """Tells a special method such as `__getitem__` from those that `dataclass` generates."""
+        return (
+            inspect.isfunction(member)
+            and not self._is_library(member.__globals__.get("__name__"))
+            and member.__code__.co_filename != "<string>"
+            and not member.__name__.startswith("__annotate")
+        )
 
     def _used(self, value: Any, names: set[str], within: tuple[Any, ...] = ()) -> Any:
         """Returns those members of a user's module, or those flags, that some code names."""
@@ -170,7 +231,7 @@ class _Walk:
 
     def _function(self, function: Any, given: bool) -> Any:
         body, scope = function.__code__, function.__globals__
-        package = (scope.get("__name__") or "").partition(".")[0]
+        package = _package(scope.get("__name__"))
         if given and package not in (*sys.stdlib_module_names, "textmix", "tensorflow"):
             self._followed.add(package)
         outer = {}
@@ -181,7 +242,7 @@ class _Walk:
             return function.__name__, self.describe(list(outer.values()))
         source, names = code.source_of(body, body.co_filename), set(code.names_in(body))
         outer |= {name: scope[name] for name in sorted(names & scope.keys())}
-        outer = {name: value for name, value in outer.items() if not code.writes(source, name)}
+        outer = self._unchanging(function, source, outer)
         for name in code.imports_in(body, scope.get("__package__")):
             if not self._is_library(name):
                 with contextlib.suppress(ImportError):  # A member that is no module.
@@ -189,7 +250,39 @@ class _Walk:
         used = {name: self._used(value, names) for name, value in outer.items()}
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         order = _key_orders([*used.values(), *defaults]) if code.loops(body) else []
+        if self._rules > 1:
+            uses = variables.uses(source)
+            ordered = [v for k, v in used.items() if k in uses and uses[k].order_matters]
+            order = order or [keys for keys in _key_orders(ordered) if len(keys) > 1]
+            read = names - variables.stored_attributes(source)
+            for name, value in outer.items():  # A function can hold settings as attributes.
+                if inspect.isfunction(value) and (keys := read & vars(value).keys()):
+                    used[f"attributes of {name}"] = {key: vars(value)[key] for key in keys}
         return source, self.describe([used, defaults, order])
+
+    def _unchanging(self, function: Any, source: str, outer: dict[str, Any]) -> dict[str, Any]:
+        """Returns a function's outer variables, without what the function itself changes."""
+        if self._rules == 1:
+            return {k: v for k, v in outer.items() if not variables.looks_changed(source, k)}
+        found, uses = {}, variables.uses(source)
+        for name, value in outer.items():
+            if (use := uses.get(name)) is None or not use.changed or inspect.ismodule(value):
+                found[name] = value
+            elif use.read:
+                start = _starting_value(function, name)
+                if isinstance(value, Mapping) and not use.changed_freely:
+                    start += [item for item in value.items() if item[0] not in use.changed_keys]
+                found |= {name: start} if start else {}
+        return found
+
+
+def _starting_value(function: Any, name: str) -> list[Any]:
+    """Returns the statements that set a global variable, and the values that they name."""
+    body, scope = function.__code__, function.__globals__
+    if name in (*body.co_freevars, *body.co_varnames, *body.co_cellvars):
+        return []
+    statements, names = variables.initialization(code.module_source(body), name)
+    return [*statements, *(scope[each] for each in names if each in scope)]
 
 
 def _field(value: Any, name: str) -> Any:

@@ -137,7 +137,7 @@ def _read_in_an_epoch(task: Any, parts: list[Part], leg: Leg, request: ReadReque
 
 def _measure(task: Any, request: ReadRequest, size: int) -> Measured:
     features = task.output_features
-    checks.check_lengths(features, request.sequence_length)
+    checks.check_lengths(task, request.sequence_length)
     parts = sampling.parts_of(task, request)
     legs = traced = sampling.sample(parts, request, size)
     if len(legs) > 1:  # Only in the source's order do all legs start with the same example.

@@ -36,7 +36,7 @@ def _limits(provider: Any, given: Mapping[str, int] | None) -> dict[str, int]:
         raise TextmixError(f"{provider.name!r} has no output feature that is a sequence.")
     if given is None:
         return dict.fromkeys(keys, DEFAULT_LENGTH)
-    checks.check_lengths(features, given)
+    checks.check_lengths(provider, given)
     if lacking := [key for key in keys if key not in given]:
         raise TextmixError(f"Rows have fixed shapes, so --sequence_length must name {lacking}.")
     return {key: given[key] for key in keys}

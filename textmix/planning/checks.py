@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 from absl import logging
 
+from textmix.definitions import base
 from textmix.definitions.pipeline import Pipeline
 from textmix.engine import columns, dtypes, specs, trimming
 from textmix.engine.blocks import Block
 from textmix.engine.dtypes import dtype_of
 from textmix.engine.errors import TextmixError, choices
+from textmix.engine.functions import is_defined_in, unbound_parameters, unwrapped
 from textmix.engine.plans import Step
 from textmix.engine.requests import ReadRequest
-from textmix.preprocessors import eos
+from textmix.preprocessors import eos, fields
 from textmix.preprocessors.roles import Features
 from textmix.vocabularies.feature import Feature
 
@@ -34,12 +36,27 @@ def check_features(features: Any) -> None:
             raise TextmixError(f"{key!r} is aligned with {feature.aligned_with!r}. {hint}")
 
 
-def check_lengths(features: Features, lengths: trimming.Lengths | None) -> None:
-    """Refuses a mistyped name. Spare lengths are fine if every feature has one."""
+def _may_read_any_length(provider: Any) -> bool:
+    """Returns whether a user's code or a converter is given the lengths."""
+    if hasattr(provider, "tasks"):
+        return any(map(_may_read_any_length, provider.tasks))
+    if not hasattr(provider, "preprocess_postcache"):
+        return False
+    steps = [s for s in provider.preprocessors if "sequence_length" in unbound_parameters(s)]
+    return base.is_overridden(provider, "preprocess_postcache") or any(
+        step is fields.apply_feature_converter or not is_defined_in(step, "textmix")
+        for step in map(unwrapped, steps)
+    )
+
+
+def check_lengths(provider: Any, lengths: trimming.Lengths | None) -> None:
+    """Refuses a mistyped name. It may be spare if each feature has a length or a step reads it."""
+    features = provider.output_features
+    lacking = any(k not in (lengths or {}) and not f.aligned_with for k, f in features.items())
     for key, length in (lengths or {}).items():
         if key in features:
             trimming.limits_of(key, length)
-        elif any(k not in (lengths or {}) and not f.aligned_with for k, f in features.items()):
+        elif lacking and not _may_read_any_length(provider):
             hint = choices(key, features, "output features")
             raise TextmixError(f"sequence_length names {key!r}, which is no feature. {hint}")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from textmix import tfdata
+from textmix import fingerprints, tfdata
 from textmix.definitions import identity
 from textmix.definitions.base import is_overridden
 from textmix.engine import columns
@@ -84,9 +84,10 @@ def plan_for(provider: Any, request: ReadRequest) -> Plan:
     if not request.wanted.trims:
         options["trim_output_features"] = False
     plan = plan_from_dataset(provider.get_dataset(**options), provider, request)
-    own = {
-        f"preprocessors in {provider.name}": lambda: identity.method_digest(
-            provider, "get_dataset"
-        )[:16]
-    }
+
+    @fingerprints.using_rules(request.order.version)
+    def method() -> str:
+        return identity.method_digest(provider, "get_dataset")[:16]
+
+    own = {f"preprocessors in {provider.name}": method}
     return dataclasses.replace(plan, fingerprints={**plan.fingerprints, **own})

@@ -16,11 +16,11 @@ from textmix.engine.errors import TextmixError, choices
 from textmix.engine.functions import parameters, unwrapped
 from textmix.engine.plans import Plan, describe
 from textmix.engine.requests import ReadRequest
-from textmix.preprocessors import eos, tokens
+from textmix.preprocessors import eos, seqio_tokens, tokens
 from textmix.reading import sharding
 from textmix.sources.base import ChunkedSource, DataSource
 
-TOKENIZERS = (tokens.tokenize, tokens.tokenize_and_append_eos)
+TOKENIZERS = (tokens.tokenize, tokens.tokenize_and_append_eos, *seqio_tokens.STEPS)
 
 
 def _scanned(plan: Plan, what: str) -> Iterator[int]:
@@ -32,7 +32,7 @@ def _scanned(plan: Plan, what: str) -> Iterator[int]:
 
 def _source_key(task: TaskDefinition, split: str) -> list[Any]:
     found, reader = task.source._contents(split)
-    return [reader, list(map(identity.stamp, found))]
+    return [reader, list(map(identity.stamp, found)), task.version]
 
 
 def known_examples(source: DataSource, split: str) -> int | None:

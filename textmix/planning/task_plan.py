@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from textmix import fingerprints, service
@@ -12,13 +11,13 @@ from textmix.definitions.pipeline import Pipeline, Preprocessor
 from textmix.definitions.protocols import TaskDefinition
 from textmix.engine import seeds, streams, trimming
 from textmix.engine.errors import EmptyStreamError, TextmixError
-from textmix.engine.functions import unwrapped
+from textmix.engine.functions import add_kwargs_to_transform, unwrapped
 from textmix.engine.plans import Plan, describe, select
 from textmix.engine.requests import ReadRequest
 from textmix.engine.shards import WHOLE
 from textmix.engine.streams import State, Stream
 from textmix.planning import checks, provider_plan, statistics
-from textmix.preprocessors import eos, fields, roles
+from textmix.preprocessors import eos, roles
 
 
 def _origin(task: TaskDefinition, request: ReadRequest) -> tuple[Pipeline, Any, Any]:
@@ -68,34 +67,36 @@ def _never_empty(plan: Plan, task: TaskDefinition, request: ReadRequest) -> Plan
     return dataclasses.replace(plan, start=stream, steps=())
 
 
-def _untrimmed(step: Preprocessor) -> Preprocessor:
+def _untrimmed(step: Preprocessor, task: TaskDefinition) -> Preprocessor:
     if unwrapped(step.function) is not eos.append_eos_after_trim:
         return step
-    function: Callable[..., Any] = step.function
-    return Preprocessor(step.index, functools.partial(function, sequence_length=None))
+    given = {"output_features": task.output_features, "sequence_length": None}
+    return Preprocessor(
+        step.index, add_kwargs_to_transform(task.preprocessors[step.index], **given)
+    )
 
 
 def _build(task: TaskDefinition, request: ReadRequest) -> Plan:
     features, lengths = task.output_features, request.sequence_length
-    if fields.apply_feature_converter not in map(unwrapped, task.preprocessors):
-        checks.check_lengths(features, lengths)  # A converter checks the names that it reads.
+    checks.check_lengths(task, lengths)
     if request.shuffle and not request.order.buffer:
         raise TextmixError("it has shuffle_buffer_size=None, which forbids shuffle=True.")
     steps = [] if request.use_cached else task._steps(True, None)
     steps += task._steps(False, lengths)
-    steps = list(map(_untrimmed, steps)) if request.wanted.keep_overlong else steps
+    steps = [_untrimmed(step, task) for step in steps] if request.wanted.keep_overlong else steps
     if request.service:
         return _finished(service.jobs.pipeline(task, steps, request), task, request).plan(request)
     pipeline, data, size = _origin(task, request)
     for step in steps:
         pipeline = pipeline.apply(step, request)
     plan = _finished(pipeline, task, request).plan(request)
-    code = task.preprocessors[(task._cache_index or 0) * request.use_cached :]
+    by_its_rules = fingerprints.using_rules(request.order.version)
     facts = {
         f"data of {task.name}": data,
-        f"preprocessors of {task.name}": lambda: fingerprints.digest(code)[:16],
+        f"preprocessors of {task.name}": lambda: identity.steps_digest(task, request.use_cached),
         f"features of {task.name}": lambda: fingerprints.digest(features)[:16],
     }
+    facts = {key: by_its_rules(fact) for key, fact in facts.items()}
     sizes = {} if pipeline.staged else {task.name: size}
     plan = dataclasses.replace(plan, fingerprints=facts, sizes=sizes)
     return plan.then(*provider_plan.counting_steps(plan, features, request))

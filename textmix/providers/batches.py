@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
 
 from textmix import service as services
 from textmix import tfdata
@@ -22,6 +23,10 @@ from textmix.planning import provider_plan
 from textmix.providers.mixture import Mixture
 from textmix.providers.task import Task
 from textmix.tfdata import extending
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_SEQIO_ARGUMENTS = {"mixture_or_task_name", "task_feature_lengths", "dataset_split", "verbose"}
 
 
 def is_ready_converter(converter: FeatureConverter | None) -> bool:
@@ -73,6 +78,22 @@ def batched(plan: Plan, batch_size: int | None, drop_remainder: bool) -> tf.data
     return tfdata.bridge.as_dataset(dataclasses.replace(plan, batch_size=batch_size))
 
 
+def _refuses_seqios_arguments(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        lengths_second = len(args) > 1 and isinstance(args[1], Mapping)
+        if len(args) > 2 or lengths_second or kwargs.keys() & _SEQIO_ARGUMENTS:
+            raise TextmixError(
+                "textmix.get_dataset takes a name, a split, and then keywords such as "
+                "sequence_length= and feature_converter=. For SeqIO's arguments, call "
+                "textmix.seqio.get_dataset."
+            )
+        return function(*args, **kwargs)
+
+    return checked
+
+
+@_refuses_seqios_arguments
 def get_dataset(
     name: str | Task | Mixture,
     split: str = "train",

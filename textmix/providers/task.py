@@ -15,7 +15,12 @@ from textmix.definitions.base import DatasetProviderBase, SourceInfo
 from textmix.definitions.pipeline import Preprocessor
 from textmix.engine import seeds
 from textmix.engine.errors import TextmixError, check_positive, choices
-from textmix.engine.functions import add_kwargs_to_transform, function_name, parameters
+from textmix.engine.functions import (
+    add_kwargs_to_transform,
+    function_name,
+    parameters,
+    unbound_parameters,
+)
 from textmix.engine.lazy import tf
 from textmix.engine.plans import Plan
 from textmix.engine.requests import ReadRequest, read_request
@@ -56,6 +61,8 @@ class Task(DatasetProviderBase):
       shuffle_buffer_size: The fewest examples that a shuffle mixes, over all lanes or shards. Up
         to the default, huge documents may lower that number. None forbids shuffling.
       source_info: Where the task was defined.
+      version: A label of yours. Change it when the task's data changes in a way that textmix
+        cannot see, such as a file that a step opens. Caches and saved states then no longer fit.
     """
 
     def __init__(
@@ -69,6 +76,8 @@ class Task(DatasetProviderBase):
         metric_objs: Sequence[Any] | None = None,
         shuffle_buffer_size: int | None = 1000,
         source_info: SourceInfo | None = None,
+        *,
+        version: str | int | None = None,
     ):
         base.check_name(name, "task")
         self._name, self._source, self._source_info = name, source, source_info
@@ -79,6 +88,9 @@ class Task(DatasetProviderBase):
                 raise TextmixError(f"preprocessors must be a list of functions: {preprocessors!r}.")
             if not isinstance(source, DataSource):
                 raise TextmixError(f"source must be a textmix.DataSource, not {source!r}.")
+            if not isinstance(version, str | int | None):
+                raise TextmixError(f"version must be a text or a whole number, not {version!r}.")
+            self._version = None if version is None else str(version)
             checks.check_features(output_features)
             self._metric_kinds = list(map(_metric_kind, self._metric_fns))
             self._preprocessors = tuple(preprocessors or ())
@@ -97,7 +109,7 @@ class Task(DatasetProviderBase):
         if not self._source.caching_permitted:
             raise TextmixError("its source forbids caching. Remove the CacheDatasetPlaceholder.")
         for step in steps[: marks[0]]:
-            if "sequence_length" in parameters(step):
+            if "sequence_length" in unbound_parameters(step):
                 raise TextmixError(
                     f"step {function_name(step)!r} takes sequence_length, which a cache must not "
                     "depend on. Move it after the CacheDatasetPlaceholder."
@@ -114,6 +126,10 @@ class Task(DatasetProviderBase):
     @property
     def source(self) -> DataSource:
         return self._source
+
+    @property
+    def version(self) -> str | None:
+        return self._version
 
     @property
     def source_info(self) -> SourceInfo | None:

@@ -7,10 +7,9 @@ from textmix.preprocessors import (
     preprocess_tensorflow_examples,
     print_dataset,
     rekey,
-    tokenize,
-    tokenize_and_append_eos,
     truncate_inputs_left,
 )
+from textmix.preprocessors.seqio_tokens import tokenize, tokenize_and_append_eos
 
 __all__ = [
     "append_eos",

@@ -10,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from textmix import tfdata
+from textmix import fingerprints, tfdata
 from textmix.engine.errors import TextmixError
 from textmix.engine.lazy import tf
+from textmix.fingerprints import arguments
 from textmix.vocabularies import arrays, identity
 
 
@@ -29,12 +30,12 @@ class Vocabulary(abc.ABC):
 
     _extra_ids = 0
     _arguments: list[Any] = []
-    _known_fingerprint: str | None = None
+    _known_fingerprint: dict[int, str] | None = None  # By the version of the rules.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
         if not identity.is_ours(cls):
-            self.__dict__["_arguments"] = identity.record_arguments(cls, args, kwargs)
+            self.__dict__["_arguments"] = arguments.record_arguments(cls, args, kwargs)
         return self
 
     def __init__(self, extra_ids: int = 0) -> None:
@@ -159,16 +160,16 @@ class Vocabulary(abc.ABC):
 
     def _fingerprint(self) -> str:
         """Returns a hash of the content, the same in every process and at every path."""
-        if self._known_fingerprint is None:
+        known, rules = self._known_fingerprint or {}, fingerprints.current_rules()
+        if rules not in known:
             cls = type(self)
             kind = (
-                cls.__name__ if identity.is_ours(cls) else identity.describe(cls, self._arguments)
+                cls.__name__ if identity.is_ours(cls) else arguments.describe(cls, self._arguments)
             )
             numbers = [self.vocab_size, self.extra_ids, self.eos_id, self.pad_id, self.unk_id]
-            self.__dict__["_known_fingerprint"] = identity.digest(
-                kind, [str(number) for number in numbers], self._content()
-            )
-        return self.__dict__["_known_fingerprint"]
+            found = identity.digest(kind, list(map(str, numbers)), self._content())
+            known = self.__dict__["_known_fingerprint"] = known | {rules: found}
+        return known[rules]
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Vocabulary):
