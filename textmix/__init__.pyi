@@ -33,6 +33,7 @@ from .loading.flags import dataset_from_flags as dataset_from_flags
 from .loading.flags import define_flags as define_flags
 from .loading.flags import loader_from_flags as loader_from_flags
 from .loading.loader import Loader as Loader
+from .loading.tracing import Segment as Segment
 from .mixing.unimax import unimax_rates as unimax_rates
 from .packing.datasets import trim_and_pack_dataset as trim_and_pack_dataset
 from .packing.datasets import trim_and_pad_dataset as trim_and_pad_dataset

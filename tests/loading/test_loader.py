@@ -8,9 +8,9 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from tests.core.test_engine import function_source, twice
 
 import textmix
+from tests.engine.test_engine import function_source, twice
 from tests.fixtures import formats
 from tests.helpers import feature, plain, range_task, text_task, token_task
 from textmix import Loader, Packing, ShardInfo, TextmixError
@@ -48,6 +48,13 @@ def loader(name, strategy="best_fit", **options):
     converter = textmix.LMFeatureConverter(pack=Packing(strategy, window=40))
     defaults = {"sequence_length": {"targets": 24}, "batch_size": 8, "feature_converter": converter}
     return Loader(name, **defaults | options)
+
+
+def released(stats):
+    """Leaves out the statistics that state format 1 did not have."""
+    later = ("max_epochs", "examples_without_loss")
+    tasks = stats["tasks"].items()
+    return stats | {"tasks": {n: {k: v for k, v in t.items() if k not in later} for n, t in tasks}}
 
 
 def tokens(batches, count=None):
@@ -222,7 +229,7 @@ def test_stats_count_exactly_what_the_batches_held():
         assert each.stats()["padding"] == 0.25
         assert each.stats()["tasks"]["t"]["epochs"] == 0.6
         list(each)
-    assert each.stats() == {
+    assert released(each.stats()) == {
         "step": 2,
         "padding": 9 / 16,
         "tasks": {
@@ -246,7 +253,7 @@ def test_a_state_of_format_1_still_continues_exactly(use_cached):
     folder = formats.FOLDER / "state_v1" / ("cached" if use_cached else "on_the_fly")
     (each := formats.loader(formats.register(), use_cached)).restore(folder)
     found = [plain(batch) for batch in itertools.islice(each, 2)]
-    assert {"batches": found, "stats": each.stats()} == json.loads(
+    assert {"batches": found, "stats": released(each.stats())} == json.loads(
         (folder / "next.json").read_text()
     )
 

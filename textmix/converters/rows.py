@@ -9,12 +9,13 @@ from typing import Any
 
 from textmix.converters import shifting
 from textmix.converters.base import FeatureConverter, Lengths
-from textmix.engine import columns, dtypes, specs
+from textmix.engine import columns, dtypes, specs, streams
 from textmix.engine.blocks import Block
 from textmix.engine.functions import is_defined_in
 from textmix.engine.lazy import tf
 from textmix.engine.plans import PaddingSpec, Schema, Step
 from textmix.packing import packer
+from textmix.packing.options import splits
 from textmix.tfdata import extending
 
 TOKENS = FeatureConverter.FeatureSpec(dtypes.int32)
@@ -145,4 +146,9 @@ class RowConverter(FeatureConverter):
     def _convert_features(
         self, ds: tf.data.Dataset, task_feature_lengths: Lengths
     ) -> tf.data.Dataset:
-        return self._converted(self._rows(ds, task_feature_lengths))
+        converted = self._converted(self._rows(ds, task_feature_lengths))
+        if not (self._packing and splits(self._packing)) or streams.ORDER_VERSION.get() == 1:
+            return converted
+        return extending.extend(
+            converted, lambda schema: shifting.continue_steps(schema, self.bos_id)
+        )

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from textmix.engine import dtypes
+from textmix.engine import columns, dtypes, segments, specs
+from textmix.engine.blocks import Block
 from textmix.engine.dtypes import DType
 from textmix.engine.errors import TextmixError
 from textmix.engine.lazy import tf
+from textmix.engine.plans import Schema, Step
 
 
 def cast(values: Any, dtype: DType = dtypes.int32) -> Any:
@@ -48,6 +50,24 @@ def decoder_inputs(targets: Any, segment_ids: Any, bos_id: int, pad_id: int = 0)
     shape = [-1] + [1] * (targets.shape.rank - 1)
     firsts = tf.cast(tf.where(segment_ids > 0, bos_id, pad_id), targets.dtype)
     return tf.where(tf.reshape(starts, shape), tf.reshape(firsts, shape), inputs)
+
+
+def continue_steps(schema: Schema, bos_id: int) -> list[Step]:
+    """Returns the step that starts a later piece of a document with the token before, not BOS."""
+    key = "decoder_input_tokens"
+
+    def run(block: Block) -> Block:
+        later = block.segments[block.segments[:, segments.OFFSET] > 0]
+        if not len(later):
+            return block
+        inputs = columns.to_dense(block[key], schema.spec[key].shape).copy()
+        at = later[:, segments.ROW], later[:, segments.START]
+        inputs[at] = np.where(inputs[at] == bos_id, later[:, segments.PREVIOUS], inputs[at])
+        return block.with_features(block.features | {key: columns.from_dense(inputs)})
+
+    spec: Any = schema.features("A converter").get(key)
+    shifted = specs.is_fixed(spec) and spec.rank == 1
+    return [Step("continue documents", schema, run)] if shifted else []
 
 
 def make_autoregressive_inputs(

@@ -12,7 +12,7 @@ from textmix.engine import columns, seeds
 # The columns of `Block.meta`:
 #   TASK, KEY: The index of the example's task, and the key that seeds its random draws.
 #   PLACE, EPOCH: Where it is in its source, and which pass over the source gave it.
-#   NUMBER: In a `Loader`, its number in its task's stream, from 1. Elsewhere 0.
+#   NUMBER: In a `Loader`, its task's stream and its number in it. Elsewhere 0.
 #   OFFSET, REST: For a piece of an example, how many tokens come before it and after it.
 #   PREVIOUS: The last token before it, if there is one.
 TASK, KEY, PLACE, EPOCH, NUMBER, OFFSET, REST, PREVIOUS = range(8)
@@ -35,7 +35,9 @@ class Count(enum.IntEnum):
     ROWS = 10  # Those that a loader gave, without its rows of padding.
 
 
+GIVEN = -1  # A kind of tally that is never summed. Its amount is an example's `NUMBER`.
 NO_TALLY = np.zeros((0, 4), np.int64)
+NO_SEGMENTS = np.zeros((0, 4 + META_COLUMNS), np.int64)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,11 +50,13 @@ class Block:
       tally: Rows of (owner, task, kind, amount). An amount counts as consumed together with the
         example at index `owner`, so statistics are exact at any step, however far the pipeline
         has read ahead. An owner past the end means the stream's next example.
+      segments: What packed rows were made of; see `segments`.
     """
 
     data: pa.Array
     meta: np.ndarray
     tally: np.ndarray = dataclasses.field(default_factory=lambda: NO_TALLY)
+    segments: np.ndarray = dataclasses.field(default_factory=lambda: NO_SEGMENTS)
 
     @classmethod
     def of(cls, data: pa.Array, task: int = 0, seed: int = 0, first: int = 0) -> "Block":
@@ -81,7 +85,7 @@ class Block:
         return self.meta[:, KEY]
 
     def with_data(self, data: pa.Array) -> "Block":
-        return Block(data, self.meta, self.tally)
+        return Block(data, self.meta, self.tally, self.segments)
 
     def with_features(self, features: Mapping[str, pa.Array]) -> "Block":
         return self.with_data(columns.struct(features, len(self)))
@@ -94,14 +98,14 @@ class Block:
             return self
         entries = np.empty((len(owners), 4), np.int64)
         entries.T[:] = owners, self.meta[owners, TASK], np.full(len(owners), kind), amounts[owners]
-        return Block(self.data, self.meta, np.concatenate([self.tally, entries]))
+        return Block(self.data, self.meta, np.concatenate([self.tally, entries]), self.segments)
 
     def noting(self, task: int, kind: Count, amount: int, owner: int = 0) -> "Block":
         """Returns the block with one amount tallied that belongs to none of its examples."""
         if not amount:
             return self
         entry = [[owner, task, kind, amount]]
-        return Block(self.data, self.meta, np.concatenate([self.tally, entry]))
+        return Block(self.data, self.meta, np.concatenate([self.tally, entry]), self.segments)
 
     def regrouped(self, data: pa.Array, origins: np.ndarray, owners: np.ndarray) -> "Block":
         """Returns new rows made from these examples.
@@ -115,7 +119,13 @@ class Block:
         if len(tally):
             tally = tally.copy()
             tally[:, 0] = np.append(owners, len(data))[tally[:, 0]]
-        return Block(data, self.meta.take(origins, axis=0), tally)
+        segments = self.segments
+        if len(segments):
+            rows = np.full(len(self), -1)
+            rows[origins] = np.arange(len(origins))
+            segments = np.column_stack([rows[segments[:, 0]], segments[:, 1:]])
+            segments = segments[segments[:, 0] >= 0]
+        return Block(data, self.meta.take(origins, axis=0), tally, segments)
 
     def permuted(self, order: np.ndarray) -> "Block":
         owners = np.empty_like(order)
@@ -132,30 +142,41 @@ class Block:
 
     def split(self, at: int) -> tuple["Block", "Block"]:
         """Returns the examples before an index, and the rest."""
-        early = late = self.tally
-        if len(self.tally):
-            before = self.tally[:, 0] < at
-            early = self.tally.compress(before, axis=0)
-            late = self.tally.compress(~before, axis=0)
-            late[:, 0] -= at
+        (early, late), (first, last) = _split(self.tally, at), _split(self.segments, at)
         return (
-            Block(self.data.slice(0, at), self.meta[:at], early),
-            Block(self.data.slice(at), self.meta[at:], late),
+            Block(self.data.slice(0, at), self.meta[:at], early, first),
+            Block(self.data.slice(at), self.meta[at:], late, last),
         )
+
+
+def _split(entries: np.ndarray, at: int) -> tuple[np.ndarray, np.ndarray]:
+    """Splits a tally or segments by their first column, which is an index into a block."""
+    if not len(entries):
+        return entries, entries
+    before = entries[:, 0] < at
+    late = entries.compress(~before, axis=0)
+    late[:, 0] -= at
+    return entries.compress(before, axis=0), late
+
+
+def _joined(entries: Sequence[np.ndarray], firsts: np.ndarray) -> np.ndarray:
+    joined = np.concatenate(entries)
+    if len(joined):
+        joined[:, 0] += np.repeat(firsts, list(map(len, entries)))
+    return joined
 
 
 def concatenate(blocks: Sequence[Block]) -> Block:
     if len(blocks) == 1:
         return blocks[0]
-    tally = np.concatenate([block.tally for block in blocks])
-    if len(tally):
-        firsts = columns.offsets_of(np.array([len(block) for block in blocks]))[:-1]
-        tally[:, 0] += np.repeat(firsts, [len(block.tally) for block in blocks])
+    firsts = columns.offsets_of(np.array([len(block) for block in blocks]))[:-1]
+    tally = _joined([block.tally for block in blocks], firsts)
+    segments = _joined([block.segments for block in blocks], firsts)
     filled = [block for block in blocks if len(block)] or blocks[:1]
     if len(filled) == 1:
-        return Block(filled[0].data, filled[0].meta, tally)
+        return Block(filled[0].data, filled[0].meta, tally, segments)
     data = pa.concat_arrays([block.data for block in filled])
-    return Block(data, np.concatenate([block.meta for block in filled]), tally)
+    return Block(data, np.concatenate([block.meta for block in filled]), tally, segments)
 
 
 def totals(tally: np.ndarray, tasks: int) -> np.ndarray:

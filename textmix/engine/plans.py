@@ -23,11 +23,13 @@ class PaddingSpec:
       pad_id: The value that fills a row.
       strips: Whether `pad_id`s at the end of an example are padding already.
       aligned_with: The feature with which this one has a value for each token.
+      cut_early: Whether long examples were cut before mixing, so that packing must keep the mix.
     """
 
     pad_id: int = 0
     strips: bool = True
     aligned_with: str | None = None
+    cut_early: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +111,8 @@ class Plan:
       batch_size: Set if every block is a whole number of batches.
       per_example: Whether `start` reads a `tf.data.Dataset`, one example at a time.
       endless: Whether the stream repeats for ever.
+      untraceable: What stands between the tasks and these rows and loses their tallies, if any.
+      under_format_1: Gives the plan with which a checkpoint of state format 1 continues.
       patience: How many epochs in a row may give this lane nothing, though the task has examples.
       shuffled: Whether an epoch's examples come in a random order already.
       dealt: Whether each epoch gives this lane other examples.
@@ -129,6 +133,8 @@ class Plan:
     batch_size: int | None = None
     per_example: bool = False
     endless: bool = False
+    untraceable: str | None = None
+    under_format_1: Callable[[], Plan] | None = None
     patience: int = 1
     shuffled: bool = False
     dealt: bool = False
@@ -139,6 +145,8 @@ class Plan:
 
     def then(self, *transforms: Transform) -> Plan:
         plan = self
+        if released := self.under_format_1:
+            plan = dataclasses.replace(plan, under_format_1=lambda: released().then(*transforms))
         for change in transforms:
             if isinstance(change, Stage):
                 start = change.wrap(plan.open, plan.share)

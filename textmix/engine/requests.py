@@ -79,6 +79,7 @@ class ReadRequest:
       split, shuffle, seed, shard, sequence_length, use_cached, service: As the user gave them.
       epochs: How many passes to make. None is endless.
       task: The task's name, and `index` its number in the blocks.
+      indices: The number of every task of the whole mixture.
       share: The task's part of the pipeline's work.
     """
 
@@ -92,6 +93,7 @@ class ReadRequest:
     epochs: int | None = 1
     task: str = ""
     index: int = 0
+    indices: Mapping[str, int] | None = None
     share: float = 1.0
     wanted: Wanted = Wanted()
     order: Order = dataclasses.field(default_factory=Order)

@@ -20,7 +20,7 @@ Stream = Iterator[tuple[Block, State]]  # Each block comes with the state after 
 Opener = Callable[[State], Stream]
 
 # Goes up when a saved state would mean other data than it did.
-STATE_VERSION = 1
+STATE_VERSION = 2
 # The version whose order the plans that are being made follow. Users' own `get_dataset` methods
 # stand between a loader and its tasks, so it cannot be an argument.
 ORDER_VERSION = contextvars.ContextVar("order_version", default=STATE_VERSION)

@@ -3,33 +3,30 @@
 import dataclasses
 import functools
 import json
-import math
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from absl import logging
 
-from textmix import files, fingerprints
+from textmix import files
 from textmix.converters.base import FeatureConverter
 from textmix.definitions import base
 from textmix.engine import specs
-from textmix.engine.blocks import Count
-from textmix.engine.errors import TextmixError, check_positive
-from textmix.engine.plans import Plan
+from textmix.engine.errors import TextmixError, check_positive, choices
 from textmix.engine.requests import read_request
 from textmix.engine.shards import ShardInfo
 from textmix.engine.streams import STATE_VERSION
-from textmix.loading import lanes as lanes_of
-from textmix.loading import states
-from textmix.loading.lanes import Lane, LaneState
-from textmix.packing import padding
-from textmix.providers import batches
-from textmix.providers.mixture import Mixture
+from textmix.loading import restoring, settings, states, statistics
+from textmix.loading.history import History, States
+from textmix.loading.lanes import Feed, Lane
+from textmix.loading.phases import Phase, Run
+from textmix.loading.readers import Readers
+from textmix.loading.rows import NoRowsYet
+from textmix.loading.tracing import Segment
+from textmix.providers.mixture import Mixture, checked_rate
 from textmix.providers.task import Task
-
-_MARKS = 32  # How many earlier positions are kept for `seek`.
-_FIRST_MARK_EVERY = 256
 
 
 def _check_layout(batch_size: int, lanes: int, hosts: int) -> None:
@@ -50,13 +47,14 @@ def _check_layout(batch_size: int, lanes: int, hosts: int) -> None:
         )
 
 
-def _converter_setting(converter: FeatureConverter | None) -> Any:
-    if converter is None:
-        return None
-    names = ("_pack", "_packing", "_bos_id", "_loss_on_targets_only", "_mask_id")
-    options = {name: getattr(converter, name) for name in names if hasattr(converter, name)}
-    known = options if batches.is_ready_converter(converter) else converter
-    return f"{type(converter).__name__} {fingerprints.digest(known)[:8]}"
+class _Position(NamedTuple):
+    """Where a loader is. A step replaces it at once, so no one ever sees half a step."""
+
+    history: History
+    settings: settings.Settings
+    phase: Phase
+    step: int
+    lanes: tuple[Lane, ...]
 
 
 class Loader:
@@ -80,6 +78,10 @@ class Loader:
       use_cached: Whether to read the tasks' caches.
       any_host: In a finite run, every host calls this at each step with whether it has data, and
         it returns whether any has. Without it, a host that runs out reads the others' lanes.
+      workers: How many processes share this host's lanes. With 0, threads of this process do.
+        The batches and the states are the same for every number.
+      task_ids: Whether batches have `task_ids`: for each target position an index into
+        `task_names`, or -1 on padding.
     """
 
     def __init__(
@@ -97,148 +99,234 @@ class Loader:
         lanes: int | None = None,
         use_cached: bool = False,
         any_host: Callable[[bool], bool] | None = None,
+        workers: int = 0,
+        task_ids: bool = False,
     ):
         if seed is None:
             raise TextmixError("A Loader needs a seed, the same on every host and every restart.")
-        self._provider, self._converter = base.find(name), feature_converter
-        options = {"shuffle": shuffle, "use_cached": use_cached}
+        provider, options = base.find(name), {"shuffle": shuffle, "use_cached": use_cached}
         request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
         host = request.shard
-        self._total = host.num_shards if lanes is None else lanes
-        _check_layout(batch_size, self._total, host.num_shards)
-        self._rows, each = batch_size // self._total, self._total // host.num_shards
-        self._own = range(host.index * each, (host.index + 1) * each)
-        self._request, self._any_host = request.hosted(lanes=each, is_loader=True), any_host
-        self._plans = [self._plan(lane) for lane in self._own]
-        if hazards := self._plans[0].nondeterminism:
-            raise TextmixError(f"A Loader could not resume this run. {hazards[0]}")
-        schema = self._plans[0].schema
-        padding.check_fixed(schema)
-        self._padding = specs.to_arrays(schema.spec, padding.padding_rows(schema, self._rows).data)
+        total = host.num_shards if lanes is None else lanes
+        _check_layout(batch_size, total, host.num_shards)
+        each = total // host.num_shards
+        self._own, self._any_host = range(host.index * each, (host.index + 1) * each), any_host
+        # To find the end of a finite run alone, a host needs the others' lanes too.
+        self._needed = range(total) if num_epochs is not None and not any_host else self._own
+        self._readers = Readers(self._own, workers)
+        self._lock = threading.RLock()
         given = {
-            "name": self._provider.name,
+            "name": provider.name,
             "split": request.split,
             "sequence_length": dict(sequence_length or {}),
             "batch_size": batch_size,
-            "feature_converter": _converter_setting(feature_converter),
+            "feature_converter": settings.of_converter(feature_converter),
             "shuffle": bool(shuffle),
             "seed": seed,
             "num_epochs": num_epochs,
-            "lanes": self._total,
+            "lanes": total,
             "use_cached": bool(use_cached),
         }
-        facts = {key: fact() for key, fact in self._plans[0].fingerprints.items()}
-        self._settings = json.loads(json.dumps(given | facts, default=int))
-        self._sizes = {task: functools.cache(size) for task, size in self._plans[0].sizes.items()}
-        self._executor: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "textmix-loader")
-        self._marks: dict[int, Sequence[LaneState | None]] = {0: [None] * each}
-        self._mark_every = _FIRST_MARK_EVERY
-        self._lanes: list[Lane] = []
-        self._go_to(0, self._marks[0])
+        self._given = json.loads(json.dumps(given, default=int))
+        request = dataclasses.replace(request.hosted(lanes=each), seed=int(seed))
+        shape = int(batch_size), bool(task_ids)
+        run = Run(provider, feature_converter, *shape, request, total, self._own[0])
+        self._fresh = History(run, (first := Phase(),))
+        found = run.examine(first)
+        run.fingerprints.update(settings.of_tasks(found))
+        starts = {lane: first.start_of(lane) for lane in self._own}
+        self._now = self._position(self._fresh, self._given | found, 0, starts)
+        self._known_end: tuple[History | None, int] = None, 0
 
-    def _plan(self, lane: int, blank: bool = False) -> Plan:
-        blank = blank and self._request.use_cached and batches.is_ready_converter(self._converter)
-        request = self._request.wanting(lengths_only=blank)
-        request = dataclasses.replace(request, shard=ShardInfo(lane, self._total))
-        return batches.rows_plan(self._provider, request, self._converter)
+    def _position(
+        self, history: History, known: settings.Settings, step: int, states: States
+    ) -> _Position:
+        phase = history.phase_at(step)
+        opener = functools.partial(self._readers.open, history.run, phase)
+        lanes = [Lane(Feed(functools.partial(opener, n)), NoRowsYet(states[n])) for n in self._own]
+        return _Position(history, known, phase, step, tuple(lanes))
 
-    def _lane(self, plan: Plan, state: LaneState | None = None) -> Lane:
-        if self._executor is None:
-            raise TextmixError("This Loader is closed. Make a new one.")
-        return Lane(plan, self._rows, self._executor, state)
+    def _go_to(self, position: _Position) -> None:
+        old, self._now = self._now, position
+        for lane in old.lanes:
+            lane.feed.stop()
 
-    def _go_to(self, step: int, positions: Sequence[LaneState | None]) -> None:
-        new = [self._lane(*pair) for pair in zip(self._plans, positions, strict=True)]
-        for lane in self._lanes:
-            lane.close()
-        self._step, self._lanes = step, new
+    def _states(self, now: _Position) -> States:
+        return {number: lane.state() for number, lane in zip(self._own, now.lanes, strict=True)}
 
-    @functools.cached_property
-    def _steps_of_others(self) -> int:
-        others = [lane for lane in range(self._total) if lane not in self._own]
-        return max((self._lane(self._plan(n, True)).skip(math.inf) for n in others), default=0)
+    def _end_of_others(self, history: History) -> int:
+        if self._known_end[0] is not history:
+            known = self._needed if history.phases[-1].number else range(history.run.lanes)
+            self._known_end = history, history.end([n for n in known if n not in self._own])
+        return self._known_end[1]
 
     @property
     def step(self) -> int:
         """The number of batches given so far, which is the index of the next."""
-        return self._step
+        return self._now.step
+
+    @property
+    def task_names(self) -> tuple[str, ...]:
+        """The names of the tasks, sorted. The values of `task_ids` are indices into them."""
+        return self._now.history.run.task_names
 
     def __iter__(self) -> "Loader":
         return self
 
     def __next__(self) -> dict[str, np.ndarray]:
-        if self._executor is None:
-            raise TextmixError("This Loader is closed. Make a new one.")
-        for lane in self._lanes:
-            lane.start()
-        alive = [lane.has_rows() for lane in self._lanes]
-        if self._any_host and self._request.epochs is not None:
-            if not self._any_host(any(alive)):
+        self._readers.check()
+        before = after = None
+        try:
+            with self._lock:
+                batch, after = self._after(before := self._now)
+                self._now = after
+            return batch
+        except BaseException:
+            if before and self._now is after:  # Interrupted before the caller had the batch.
+                self._now = before
+            raise
+
+    def _after(self, now: _Position) -> tuple[dict[str, np.ndarray], _Position]:
+        """Returns the batch at a position, and the position after it."""
+        history, phase, step = now.history, now.phase, now.step + 1
+        layout, count = history.run.layout(phase), history.run.rows_per_step(phase)
+        try:
+            for lane in now.lanes:
+                lane.start()
+            lanes, taken = zip(*(lane.take(count) for lane in now.lanes), strict=True)
+        except BaseException as error:
+            for lane in now.lanes:  # The others may hold the same error, from reading ahead.
+                lane.feed.stop(only_if_failed=not isinstance(error, Exception))
+            raise
+        alive = any(map(len, taken))
+        if self._any_host and history.run.request.epochs is not None:
+            if not self._any_host(alive):
                 raise StopIteration
-        elif not any(alive) and self._step >= self._steps_of_others:
+        elif not alive and now.step >= self._end_of_others(history):
             raise StopIteration
         parts = []
-        for lane, has_rows in zip(self._lanes, alive, strict=True):
-            parts += [lane.take()] if has_rows else []
-            if lacking := self._rows - (len(parts[-1][0]) if has_rows else 0):
-                parts.append([array[:lacking] for array in self._padding])
-        self._step += 1
-        if self._step % self._mark_every == 0:
-            self._mark()
-        arrays = map(np.concatenate, zip(*parts, strict=True))
-        return specs.nested(self._plans[0].schema.spec, arrays)
+        for lane, arrays in zip(lanes, taken, strict=True):
+            lane.feed.request(lane.rows)
+            parts += [arrays] if arrays else []
+            if lacking := count - (len(arrays[0]) if arrays else 0):
+                parts.append([array[:lacking] for array in layout.padding])
+        batch = specs.nested(layout.spec, map(np.concatenate, zip(*parts, strict=True)))
+        after = now._replace(step=step, lanes=lanes)
+        if history.is_due_for_mark(step):
+            history.mark(phase, step, self._states(after))
+        if phase is not history.phases[-1] and (later := history.phase_at(step)) is not phase:
+            after = self._position(
+                history, now.settings, step, {n: later.start_of(n) for n in self._own}
+            )
+        return batch, after
 
-    def _mark(self) -> None:
-        """Remembers this position. The marks thin out evenly as the run grows."""
-        self._marks[self._step] = [lane.state() for lane in self._lanes]
-        if len(self._marks) > _MARKS:
-            self._marks = {step: self._marks[step] for step in sorted(self._marks)[::2]}
-            self._mark_every *= 2
+    def _states_at(self, now: _Position, step: int) -> States:
+        history, phase = now.history, now.history.phase_at(step)
+        history.mark(now.phase, now.step, self._states(now))
+        found = {lane: history.state_at(phase, lane, step) for lane in self._own}
+        reached = max(at for at, _ in found.values())
+        if reached < step and (end := max(reached, self._end_of_others(history))) < step:
+            raise TextmixError(f"Cannot seek step {step}: the run ends after {end} steps.")
+        return {lane: state for lane, (_, state) in found.items()}
 
     def seek(self, step: int) -> None:
         """Makes `step` the next batch, from the nearest earlier position that this loader has seen.
 
         The cost is that of making the batches in between, without the reading of cached tokens.
+        It reaches back over the last 7 changes, and later batches come with the same changes.
         """
         if step != 0:
             check_positive("step", step)
-        self._marks[self._step] = [lane.state() for lane in self._lanes]
-        start = max(mark for mark in self._marks if mark <= step)
-        positions, reached = list(self._marks[start]), start
-        for index, number in enumerate(self._own) if step > start else ():
-            lane = self._lane(self._plan(number, blank=True), positions[index])
-            reached = max(reached, start + lane.skip(step - start))
-            positions[index] = lane.state()
-            lane.close()
-        if reached < step and (end := max(reached, self._steps_of_others)) < step:
-            raise TextmixError(f"Cannot seek step {step}: the run ends after {end} steps.")
-        self._go_to(int(step), positions)
-        self._mark()
+        self._readers.check()
+        with self._lock:
+            now, step = self._now, int(step)
+            self._go_to(self._position(now.history, now.settings, step, self._states_at(now, step)))
+            now.history.mark(self._now.phase, step, self._states(self._now))
+
+    def explain(self, step: int | None = None) -> list[Segment]:
+        """Returns the segments of this host's part of a batch, by default the last one given.
+
+        It makes the batch again, as `seek` would. The loader's position stays.
+        """
+        with self._lock:
+            now = self._now
+            if step is None and not now.step:
+                raise TextmixError("The loader has given no batch yet. Name a step: explain(0).")
+            if step:
+                check_positive("step", step)
+            step = now.step - 1 if step is None else int(step)
+            if step >= now.step and now.history.run.request.epochs is not None:
+                self._states_at(now, step + 1)  # Refuses a step after the end.
+            now.history.mark(now.phase, now.step, self._states(now))
+            return now.history.explain(step, self._own)
+
+    def set_rates(self, rates: Mapping[str, float]) -> None:
+        """Mixes at new rates, by task name, from the next batch on. A task not named pauses.
+
+        Every host calls it at the same step. Each task continues where it was, and the rates
+        replace any stages and sub-mixtures. It costs about as much as a restore.
+        """
+        self._readers.check()
+        with self._lock:
+            history, step = self._now.history, self._now.step
+            checked = _checked_rates(rates, history.run.provider)
+            history.mark(self._now.phase, step, self._states(self._now))
+            if not history.run.numbered:
+                logging.warning("Reading the run again from step 0, as its state has format 1.")
+                history = History(dataclasses.replace(history.run, numbered=True), (Phase(),))
+            phase = history.phase_at(step)
+            states = {lane: history.state_at(phase, lane, step)[1] for lane in self._needed}
+            history = history.changed(step, states, checked)
+            starts = {lane: history.phases[-1].start_of(lane) for lane in self._own}
+            self._go_to(self._position(history, self._now.settings, step, starts))
 
     def get_state(self) -> dict[str, Any]:
-        """Returns this host's state as plain JSON data."""
-        lanes = {str(n): lane.state() for n, lane in zip(self._own, self._lanes, strict=True)}
-        state = {"settings": self._settings, "step": self._step, "lanes": lanes}
-        return json.loads(json.dumps({"format_version": STATE_VERSION, **state}))
+        """Returns this host's state as plain JSON data. A signal handler may call it."""
+        now = self._now
+        run, known = now.history.run, dict(now.settings)
+        state = {"format_version": 1, "settings": settings.as_format_1(known), "step": now.step}
+        if run.numbered:
+            lanes = set(map(str, self._needed))
+            phases = [
+                vars(phase) | {"lanes": {n: s for n, s in phase.lanes.items() if n in lanes}}
+                for phase in now.history.phases
+            ]
+            state |= {
+                "format_version": STATE_VERSION,
+                "settings": known | run.fingerprints,
+                "order_version": run.request.order.version,
+                "orders": dict(run.orders),
+                "phases": phases,
+            }
+        return json.loads(json.dumps(state | {"lanes": self._states(now)}))
 
     def set_state(
         self,
         state: Mapping[str, Any] | Sequence[Mapping[str, Any]],
         *,
         ignore: Collection[str] = (),
+        allow_changes: bool = False,
     ) -> None:
         """Continues from a state, or from a list of all hosts' states if their number changed.
 
         A state of other data or settings is refused. `ignore` may name "data", "preprocessors",
         "features" and "feature_converter", for a change that you know keeps the examples in place.
+
+        With `allow_changes`, the mixture's name, rates, stages and tasks, the batch size and the
+        lengths may differ. Each task continues where it was, and a new one starts at its beginning.
         """
-        step, positions = states.merged(state, self._settings, self._own, ignore)
-        self._go_to(step, positions)
-        self._marks[step] = positions
+        self._readers.check()
+        saved = restoring.merged(json.loads(json.dumps(state, default=_as_json)))
+        with self._lock:
+            lanes = self._own, self._needed
+            found = restoring.restored(
+                saved, self._fresh, self._given, *lanes, ignore, allow_changes
+            )
+            self._go_to(self._position(*found))
 
     def save(self, directory: files.PathLike) -> None:
         """Adds this host's state to a folder that all hosts share. Earlier saves stay."""
-        states.write(directory, self.get_state(), self._own, self._total)
+        states.write(directory, self.get_state(), self._own, self._given["lanes"])
 
     def restore(
         self,
@@ -247,45 +335,67 @@ class Loader:
         step: int | None = None,
         missing_ok: bool = False,
         ignore: Collection[str] = (),
+        allow_changes: bool = False,
     ) -> None:
         """Continues from the latest save that every host finished, or from that of a step.
 
-        With `missing_ok`, a folder with no such save leaves the loader as it is.
+        With `missing_ok`, a folder with no such save leaves the loader as it is. `ignore` and
+        `allow_changes` are those of `set_state`.
         """
         try:
-            self.set_state(states.read(directory, self._own, step), ignore=ignore)
+            found = states.read(directory, self._needed if allow_changes else self._own, step)
         except states.NoSave:
-            if not missing_ok:
-                raise
+            if missing_ok:
+                return
+            raise
+        self.set_state(found, ignore=ignore, allow_changes=allow_changes)
 
     def stats(self) -> dict[str, Any]:
         """Returns what this host's batches have held since step 0.
 
         The keys are `step`, `padding` (a share of all positions) and `tasks`. Each task has
-        `examples`, `tokens`, `epochs`, `tokens_cut`, `examples_dropped` and `dropped_by_reason`.
+        `examples`, `tokens`, `epochs`, `max_epochs`, `tokens_cut`, `examples_without_loss`,
+        `examples_dropped` and `dropped_by_reason`.
         """
-        totals = np.sum([lane.totals() for lane in self._lanes], axis=0)
-        placed, room, rows = (
-            totals[:, kind].sum() for kind in (Count.PLACED, Count.ROOM, Count.ROWS)
-        )
-        filled = rows / max(self._step * self._rows * len(self._own), 1)
-        plan = dataclasses.replace(self._plans[0], sizes=self._sizes)
-        return {
-            "step": self._step,
-            "padding": float(1 - filled * placed / room) if room else float(self._step > 0 == rows),
-            "tasks": lanes_of.summary(plan, totals, len(self._own), self._total),
-        }
+        now = self._now
+        run, counts = now.history.run, [lane.counts() for lane in now.lanes]
+        slots = now.history.row_slots(now.step) * len(self._own)
+        found = statistics.summary(counts, run.task_names, run.size, run.lanes, slots)
+        return {"step": now.step, **found}
 
     def close(self) -> None:
         """Stops reading ahead. The state and the statistics can still be read."""
-        if self._executor is not None:
-            self._executor.shutdown(cancel_futures=True)
-            self._executor = None
-        for lane in self._lanes:
-            lane.close()
+        for lane in self._now.lanes:
+            lane.feed.stop()
+        self._readers.close()
 
     def __enter__(self) -> "Loader":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _as_json(value: Any) -> Any:
+    """A checkpoint library may hand a state back with its own mappings, and NumPy's numbers."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not hasattr(value, "tolist"):
+        raise TextmixError(f"Expected what Loader.get_state returns, not {value!r:.80}.")
+    return value.tolist()
+
+
+def _checked_rates(rates: Any, provider: Any) -> dict[str, float]:
+    tasks = {task.name: task for task in getattr(provider, "tasks", [provider])}
+    if not isinstance(rates, Mapping):
+        raise TextmixError(f"Give the rates by task name, as {dict.fromkeys(tasks, 1)!r:.80}.")
+    for name in rates.keys() - tasks.keys():
+        hint = choices(name, tasks, "tasks")
+        raise TextmixError(
+            f"{provider.name!r} has no task {name!r}. {hint} To add one, edit the mixture and "
+            "restore with allow_changes=True."
+        )
+    found = {name: checked_rate(rates[name], tasks[name], provider.name) for name in sorted(rates)}
+    if not any(found.values()):
+        raise TextmixError(f"All the new rates of {provider.name!r} are 0. Raise one.")
+    return found

@@ -1,19 +1,17 @@
-"""A loader's saved states: their files, and whether they fit a loader. See docs/resuming.md."""
+"""The files of a loader's saved states. See docs/resuming.md."""
 
 import collections
 import glob
 import json
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from textmix import files
-from textmix.engine.errors import TextmixError, choices
-from textmix.engine.streams import STATE_VERSION
+from textmix.engine.errors import TextmixError
 
 _NAME = re.compile(r"loader-step-(\d+)-lanes-(\d+)-(\d+)-of-(\d+)-at-(\d+)\.json")
-_KEYS = {"format_version", "settings", "step", "lanes"}
 
 
 class NoSave(TextmixError, FileNotFoundError):
@@ -55,45 +53,3 @@ def _load(path: str) -> Any:
         raise TextmixError(
             f"{path} is damaged ({error}). Remove it to restore the save before it."
         ) from error
-
-
-def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:
-    found = {}
-    for key in {**own, **saved}:
-        if saved.get(key) != own.get(key):
-            digested = key.startswith(("data", "preprocessors", "features"))
-            values = f"was {saved.get(key)!r} and is now {own.get(key)!r}"
-            both = key in saved and key in own
-            found[key] = f"the {key} changed" if digested and both else f"{key} {values}"
-    return found
-
-
-def merged(
-    states: Any, settings: Mapping[str, Any], lanes: range, ignore: Collection[str]
-) -> tuple[int, list[Any]]:
-    """Returns the step and these lanes' states, from the states of one or more hosts."""
-    states = list(states) if isinstance(states, Sequence) else [states]
-    changeable = {"data", "preprocessors", "features", "feature_converter"}
-    for name in set(ignore) - changeable:
-        raise TextmixError(f"Cannot ignore {name!r}. {choices(name, changeable, 'options')}")
-    for state in states or [None]:
-        if isinstance(state, Mapping) and state.get("format_version", 0) > STATE_VERSION:
-            raise TextmixError("This state was saved by a newer textmix. Upgrade textmix.")
-        if not isinstance(state, Mapping) or not state.keys() >= _KEYS:
-            raise TextmixError(f"Expected what Loader.get_state returns, not {state!r:.80}.")
-        differences = _differences(state["settings"], settings)
-        if found := [why for key, why in differences.items() if key.split(" ")[0] not in ignore]:
-            more = f"; and {len(found) - 8} more" if len(found) > 8 else ""
-            raise TextmixError(
-                f"This state belongs to another run: {'; '.join(found[:8])}{more}. Make the "
-                "loader as it was made then, or start afresh."
-            )
-    if len(steps := {state["step"] for state in states}) > 1:
-        raise TextmixError(f"The states are of different steps: {sorted(steps)}.")
-    by_lane = {int(lane): each for state in states for lane, each in state["lanes"].items()}
-    if lacking := [lane for lane in lanes if lane not in by_lane]:
-        raise TextmixError(
-            f"This host runs the lanes {lacking}, which the state lacks. Pass the list of all "
-            "hosts' states, or use save and restore."
-        )
-    return steps.pop(), [by_lane[lane] for lane in lanes]

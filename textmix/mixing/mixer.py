@@ -9,6 +9,7 @@ import bisect
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,9 @@ class Schedule:
       seed: Jitters the order within a window. With None the streams take even turns.
       shard: The reader's shard.
       stop_on_empty: Whether to end with the first stream that runs out.
+      windows: The sizes of the first window and of the largest, in examples.
+      position: How many examples or tokens this shard gave in earlier phases.
+      phase_seed: Draws the first credits, in a phase that is not the first.
     """
 
     starts: Sequence[int]
@@ -39,6 +43,23 @@ class Schedule:
     seed: int | None
     shard: ShardInfo
     stop_on_empty: bool
+    windows: tuple[int, int] = (1024, 16384)
+    position: float = 0.0
+    phase_seed: int | None = None
+
+
+class _SavedMember(NamedTuple):
+    cursor: State
+    credit: float
+    live: bool = True
+
+
+class _Position(NamedTuple):
+    """The examples or tokens given, the number of the next window, and each stream's state."""
+
+    amount: float
+    window: int
+    members: Sequence[_SavedMember]
 
 
 @dataclasses.dataclass
@@ -77,16 +98,31 @@ def _merged(parts: list[Block], times: list[np.ndarray], end: float) -> Block:
     return block if end == np.inf else block.split(int(np.count_nonzero(moments < end)))[0]
 
 
+def _first_credits(cursors: Sequence[Cursor], schedule: Schedule) -> list[float]:
+    """Shards take turns at rare tasks. After a change, chance keeps short phases unbiased."""
+    if schedule.phase_seed is None:
+        return [(schedule.shard.index + 0.5) / schedule.shard.num_shards - 0.5] * len(cursors)
+    credits = seeds.uniform(np.arange(len(cursors)), schedule.phase_seed) - 0.5
+    for index, cursor in enumerate(cursors):
+        if schedule.weigh and cursor.ready():
+            credits[index] *= schedule.weigh(cursor.peek(1))[0]
+    return credits.tolist()
+
+
 def _windows(
     openers: Sequence[Opener], schedule: Schedule, state: State
 ) -> Iterator[tuple[Callable[[], Block], State]]:
     shard = schedule.shard
-    phase = (shard.index + 0.5) / shard.num_shards - 0.5  # Shards take turns at rare tasks.
-    position, number, saved = state or (0.0, 0, [[None, phase, True]] * len(openers))
-    members = [_Member(Cursor(o, s[0]), *s[1:]) for o, s in zip(openers, saved, strict=True)]
+    if state:
+        position, number, saved = _Position(*state)
+        members = [_Member(Cursor(o, s[0]), *s[1:]) for o, s in zip(openers, saved, strict=True)]
+    else:
+        position, number, cursors = schedule.position, 0, list(map(Cursor, openers))
+        members = list(map(_Member, cursors, _first_credits(cursors, schedule)))
     starts = [*(start / shard.num_shards for start in schedule.starts), np.inf]
     while any(member.live for member in members) and position < np.inf:
-        growing = 1024 << min(number // 4, 4)  # Small windows come soon.
+        first, largest = schedule.windows
+        growing = min(first << min(number // 4, 8), largest)  # Small windows come soon.
         window = min(max(64 * len(members), growing), 65536)
         window *= 64 if schedule.weigh else 1
         stage = bisect.bisect_right(starts, position) - 1
@@ -121,8 +157,10 @@ def _windows(
                     end = min(end, (spent + 0.5) / span)
         position, number = position + max(size - unmet, 0), number + 1
         if parts:
-            saved = [[m.cursor.state, m.credit, m.live and end == np.inf] for m in members]
-            yield functools.partial(_merged, parts, times, end), [position, number, saved]
+            saved = [
+                _SavedMember(m.cursor.state, m.credit, m.live and end == np.inf) for m in members
+            ]
+            yield functools.partial(_merged, parts, times, end), _Position(position, number, saved)
         if end < np.inf:
             return
 

@@ -1,15 +1,18 @@
 """Copies examples into the rows that `placing` gave them."""
 
+import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from textmix.engine import columns, dtypes, specs, trimming
-from textmix.engine.blocks import Block, Count
+from textmix.engine import columns, dtypes, segments, specs, trimming
+from textmix.engine.blocks import NO_SEGMENTS, OFFSET, REST, Block, Count
 from textmix.engine.compiled import compiled
 from textmix.engine.errors import TextmixError
 from textmix.engine.plans import PaddingSpec, Schema
+from textmix.packing import cutting
 from textmix.packing.placing import Placement
 
 
@@ -38,6 +41,23 @@ def filler(spec: specs.TensorSpec, role: PaddingSpec | None) -> object:
     if spec.dtype == dtypes.string:
         return b""
     return role.pad_id if role and spec.dtype.is_integer else 0
+
+
+def _segments(
+    block: Block, key: str, placed: Placement, sizes: np.ndarray, starts: np.ndarray
+) -> np.ndarray:
+    """Returns the segments of one feature that are to be noted."""
+    chosen: Any = slice(None)
+    if not segments.is_traced(block):
+        is_piece = (block.meta[:, OFFSET] | block.meta[:, REST]) > 0
+        shorter = sizes < columns.lengths(block[key])[placed.examples]
+        if not len(chosen := np.flatnonzero(shorter | is_piece[placed.examples])):
+            return NO_SEGMENTS
+    examples, sizes = placed.examples[chosen], sizes[chosen]
+    meta = block.meta[examples]
+    cutting.narrow(meta, block[key], examples, np.stack([placed.skips[chosen], sizes]))
+    feature = np.full(len(sizes), segments.feature_id(key))
+    return np.column_stack([placed.rows[chosen], feature, starts[chosen], sizes, meta])
 
 
 class Filler:
@@ -84,18 +104,20 @@ class Filler:
         return columns.from_dense(out.reshape(-1, length, *inner))
 
     def __call__(self, block: Block, placed: Placement) -> Block:
-        count, found = placed.count, {}
+        count, found, noted = placed.count, {}, []
         for index, leader in enumerate(self.leaders):
             sizes = np.ascontiguousarray(placed.sizes[:, index])
             segment_ids, positions = np.zeros((2, count, self._lengths[leader]), np.int32)
             targets = _lay_out(np.ascontiguousarray(placed.rows), sizes, segment_ids, positions)
             found[f"{leader}_segment_ids"] = columns.from_dense(segment_ids)
             found[f"{leader}_positions"] = columns.from_dense(positions)
+            noted.append(_segments(block, leader, placed, sizes, targets % self._lengths[leader]))
             for key in (leader, *self._schema.followers(leader)):
                 found[key] = self._filled(key, block[key], placed, sizes, targets)
         origins, owners = np.zeros(count, np.int64), np.zeros(len(block), np.int64)
         origins[placed.rows], owners[placed.examples] = placed.examples, placed.rows
         rows = block.regrouped(columns.struct(found, count), origins, owners)
+        rows = dataclasses.replace(rows, segments=np.concatenate(noted))
         tokens = np.bincount(placed.rows, placed.sizes[:, : len(self.leaders)].sum(axis=1))
         room = sum(self._lengths[key] for key in self.leaders)
         return rows.counting(Count.PLACED, tokens.astype(np.int64)).counting(Count.ROOM, room)

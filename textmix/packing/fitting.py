@@ -1,13 +1,15 @@
 """Readies examples for packing: strips their padding, and deals with those that are too long."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
 
-from textmix.engine import columns, seeds, specs, trimming
-from textmix.engine.blocks import KEY, Block, Count
+from textmix.engine import columns, specs, trimming
+from textmix.engine.blocks import REST, Block, Count
 from textmix.engine.errors import TextmixError
 from textmix.engine.plans import PaddingSpec, Schema, Step
+from textmix.packing import cutting
 from textmix.packing.options import Packing, splits, truncates
 
 
@@ -20,7 +22,7 @@ def strip_step(schema: Schema, keys: list[str]) -> Step:
             pads[key] = role.pad_id
             for name in (key, *schema.followers(key)):
                 spec[name] = specs.dense([None, *spec[name].shape[1:]], spec[name].dtype)
-        roles[key] = PaddingSpec(role.pad_id, False, role.aligned_with)
+        roles[key] = dataclasses.replace(role, strips=False)
 
     def run(block: Block) -> Block:
         found = block.features
@@ -36,25 +38,12 @@ def strip_step(schema: Schema, keys: list[str]) -> Step:
                 continue
             real = np.append(0, np.flatnonzero(flat != pad_id) + 1)
             ends = real[np.searchsorted(real, edges[1:], "right") - 1]
+            ends = np.where(block.meta[:, REST] > 0, edges[1:], ends)  # Such a piece ends nothing.
             for name in (key, *schema.followers(key)):
                 found[name] = columns.cut(found[name], np.maximum(ends - edges[:-1], 0))
         return block.with_features(found)
 
     return Step("strip padding", Schema(spec, roles), run)
-
-
-def _split(block: Block, key: str, length: int) -> Block:
-    """Cuts each example into pieces of at most a row."""
-    lengths = columns.lengths(block[key])
-    counts = np.maximum(-(-lengths // length), 1)
-    if counts.max() == 1:
-        return block
-    origins, nth = np.repeat(np.arange(len(block)), counts), columns.positions(counts)
-    sizes = np.minimum(lengths[origins] - nth * length, length)
-    found = {name: columns.rows(columns.values(c), sizes) for name, c in block.features.items()}
-    block = block.regrouped(columns.struct(found, len(sizes)), origins, np.cumsum(counts) - 1)
-    block.meta[:, KEY] = seeds.scramble(nth, block.keys).view(np.int64)
-    return block
 
 
 def _dropped(block: Block, drop: np.ndarray, tokens: np.ndarray, reason: Count) -> Block:
@@ -93,7 +82,9 @@ def fit_steps(
         if not keep_empty:
             block = _dropped(block, tokens == 0, tokens, Count.FILTERED)
         if packing.overflow == "split" and packing.strategy != "concat" and len(block):
-            return _split(block, leaders[0], lengths[leaders[0]])
+            return cutting.to_length(
+                block, [leaders[0], *schema.followers(leaders[0])], lengths[leaders[0]]
+            )
         return block
 
     return [*steps, Step("fit to a row", steps[-1].schema, run)]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,15 @@ from textmix.packing.filling import Filler
 from textmix.packing.options import Packing
 
 _WINDOW_BYTES = 64 << 20
+_FIRST_BYTES = 128 << 10
 Jobs = Iterator[tuple[Callable[[], Block], State]]
+
+
+class _Position(NamedTuple):
+    """The state before the first example that is not wholly packed, and its tokens that are."""
+
+    examples: State = None
+    tokens: int = 0
 
 
 class _Packer:
@@ -24,6 +33,7 @@ class _Packer:
 
     def __init__(self, fill: Filler, lengths: Mapping[str, int], packing: Packing):
         self._fill, self._packing = fill, packing
+        self._keeps_mix = any(role.cut_early for role in fill.schema.roles.values())
         limit = [packing.max_segments] if packing.max_segments else []
         self._room = np.array([*(lengths[key] for key in fill.leaders), *limit], np.int64)
 
@@ -41,30 +51,38 @@ class _Packer:
     def _packed(self, windows: list[list[Block]]) -> Block:
         block = blocks.concatenate([part for window in windows for part in window])
         edges = np.cumsum([sum(map(len, window)) for window in windows])[:-1]
-        return self._fill(block, placing.best_fit(self._sizes(block), self._room, edges))
+        placed = placing.best_fit(self._sizes(block), self._room, edges)
+        if self._keeps_mix:
+            placed = placing.spread(placed, block.meta[:, blocks.TASK], edges)
+        return self._fill(block, placed)
 
     def _by_window(self, cursor: Cursor) -> Jobs:
-        """A job takes as many windows as are at hand, up to the size of a block."""
+        """A job takes as many windows as are at hand, up to a block. The first jobs are small."""
         windows: list[list[Block]] = []
-        rows = size = 0
+        rows = size = done = 0
         while count := cursor.fitting(self._packing.window, _WINDOW_BYTES):
             windows.append(cursor.parts(count))
             rows, size = rows + count, size + sum(columns.weight(p.data) for p in windows[-1])
-            full = rows >= streams.BLOCK_ROWS or size >= 2 * streams.BLOCK_BYTES
+            full = rows >= min(done, streams.BLOCK_ROWS) or size >= 2 * streams.BLOCK_BYTES
             if full or cursor.ready(0) < self._packing.window:
-                yield functools.partial(self._packed, windows), [cursor.state, 0]
-                windows, rows, size = [], 0, 0
+                yield functools.partial(self._packed, windows), _Position(cursor.state)
+                windows, rows, size, done = [], 0, 0, done + rows
 
-    def _in_sequence(self, cursor: Cursor, skip: int) -> Jobs:
+    def _in_sequence(self, cursor: Cursor, skip: int, share: float) -> Jobs:
         """A window's last row may not be full yet, so its examples wait for the next window."""
-        scale = 1
-        while count := cursor.fitting(scale * 4096, scale * _WINDOW_BYTES // 16):
+        # The rows do not depend on the windows. Those start small, for a quick first batch.
+        size, most = (
+            _FIRST_BYTES,
+            max(_FIRST_BYTES, int(2 * streams.BLOCK_BYTES * min(1, 8 * share))),
+        )
+        while count := cursor.fitting(max(size >> 10, 4096), size):
+            size = max(size, min(2 * size, most))
             block = cursor.peek(count)
             placed = self._in_turn(block, skip)
             if cursor.ready(count + 1) == count:
                 done, skip = count, 0
             elif placed.count == 1:
-                scale *= 2
+                size *= 2
                 continue
             else:
                 piece = int(np.searchsorted(placed.rows, placed.count - 1))
@@ -72,17 +90,17 @@ class _Packer:
                 placed, skip = placed.before(piece), after
             tally = cursor.take(done).tally if done else block.tally[:0]
             block = dataclasses.replace(block, tally=tally)
-            yield functools.partial(self._fill, block, placed), [cursor.state, skip]
+            yield functools.partial(self._fill, block, placed), _Position(cursor.state, skip)
 
     def wrap(self, opener: Opener, share: float) -> Opener:
         def stream(state: State) -> Stream:
-            within, skip = state or (None, 0)
+            within, skip = _Position(*state or ())
             cursor = Cursor(opener, within)
             ordered = self._packing.strategy != "best_fit"
-            jobs = self._in_sequence(cursor, skip) if ordered else self._by_window(cursor)
+            jobs = self._in_sequence(cursor, skip, share) if ordered else self._by_window(cursor)
             yield from threads.in_parallel(jobs, threads.lookahead(share))
             for block, after in cursor.ending():
-                yield block.with_data(specs.empty(self._fill.schema.spec)), [after, 0]
+                yield block.with_data(specs.empty(self._fill.schema.spec)), _Position(after)
 
         return stream
 

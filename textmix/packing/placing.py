@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from textmix.engine import columns
 from textmix.engine.compiled import compiled
 from textmix.packing.best_fit import best_rows
 
@@ -47,6 +48,18 @@ def best_fit(sizes: np.ndarray, room: np.ndarray, edges: Any = ()) -> Placement:
     for window in np.split(sizes, edges):
         found.append(best_rows(window, room) + (found[-1].max(initial=-1) + 1))
     return _whole(sizes, np.concatenate(found))
+
+
+def spread(placed: Placement, tasks: np.ndarray, edges: Any) -> Placement:
+    """Orders the rows of each window so that every run of them has the tasks' shares."""
+    longest = np.lexsort((placed.sizes[:, 0], placed.rows))
+    examples = longest[np.cumsum(np.bincount(placed.rows)) - 1]
+    windows = np.searchsorted(edges, examples, "right")
+    groups = np.unique(windows * (tasks.max() + 1) + tasks[examples], return_inverse=True)[1]
+    counts, ranks = np.bincount(groups), np.empty_like(groups)
+    ranks[np.argsort(groups, kind="stable")] = columns.positions(counts)
+    order = np.lexsort(((ranks + 0.5) / counts[groups], windows))
+    return dataclasses.replace(placed, rows=np.argsort(order)[placed.rows])
 
 
 @compiled

@@ -12,7 +12,7 @@ from textmix.converters.rows import is_loss_mask
 from textmix.definitions import base
 from textmix.definitions.protocols import MixtureDefinition
 from textmix.engine import columns, seeds, specs
-from textmix.engine.blocks import Block
+from textmix.engine.blocks import Block, Count
 from textmix.engine.dtypes import DType, dtype_of
 from textmix.engine.errors import TextmixError
 from textmix.engine.plans import Plan, Schema, Step, select
@@ -79,12 +79,13 @@ def _member_plan(mixture: MixtureDefinition, member: Any, request: ReadRequest) 
         )
     if not base.is_overridden(mixture, "get_task_dataset"):
         return selected(provider_plan.plan_for(member, request), keys)
-    options: dict[str, Any] = provider_plan.arguments(request) | {
-        "trim_output_features": request.wanted.trims
-    }
-    return provider_plan.plan_from_dataset(
-        mixture.get_task_dataset(member, keys, **options), member, request
-    )
+
+    def make(own: ReadRequest) -> Plan:
+        options = provider_plan.arguments(own) | {"trim_output_features": own.wanted.trims}
+        dataset = mixture.get_task_dataset(member, keys, **options)
+        return provider_plan.plan_from_dataset(dataset, member, own)
+
+    return provider_plan.task_stream(member, request, make)
 
 
 def _agreed(plans: dict[str, Plan], features: roles.Features) -> Schema:
@@ -112,12 +113,17 @@ def mixture_plan(
     shares = np.array([[stage.get(member, 0.0) for member in members] for stage in rates.values()])
     shares /= shares.max(axis=1, keepdims=True)
     shares /= shares.sum(axis=1, keepdims=True)
-    indices = request.once("tasks", lambda: {task.name: i for i, task in enumerate(mixture.tasks)})
+    indices = request.indices or {task.name: i for i, task in enumerate(mixture.tasks)}
+    by_tokens = mixture._rate_unit == "tokens"
+    if not by_tokens:  # Each piece would count as an example.
+        request = request.wanting(cut_early=False)
+    if mixture._sample_fn:
+        request = request.hosted(tracker=None)
     keep, plans = {*(request.wanted.keep or ()), *features}, {}
     for member, share in zip(members, shares.max(axis=0), strict=True):
         index = indices[getattr(member, "tasks", [member])[0].name]
         own = dataclasses.replace(
-            request.wanting(keep=keep), share=request.share * share, index=index
+            request.wanting(keep=keep), share=request.share * share, index=index, indices=indices
         )
         plans[member.name] = _member_plan(mixture, member, own)
     try:
@@ -131,8 +137,13 @@ def mixture_plan(
         found = plans[names[task]].locate if names[task] in plans else None
         return f"task {names[task]!r}" + (f", {found(task, place)}" if found else "")
 
-    summary = [mixture._rate_unit, mixture._stop_on_empty, list(rates), list(plans)]
-    facts = {f"rates of {mixture.name}": lambda: [*summary, shares.round(12).tolist()]}
+    stages = [[at, {m.name: rate for m, rate in stage.items()}] for at, stage in rates.items()]
+    summary = {
+        "unit": mixture._rate_unit,
+        "stop_on_empty": mixture._stop_on_empty,
+        "stages": stages,
+    }
+    own_rates = {f"rates of {mixture.name}": lambda: summary}
     plan = Plan(
         start=next(iter(plans.values())).open,
         schema=schema,
@@ -142,8 +153,13 @@ def mixture_plan(
         nondeterminism=tuple(hazard for plan in plans.values() for hazard in plan.nondeterminism),
         tasks=names,
         endless=request.epochs is None,
-        fingerprints=facts
-        | {key: fact for plan in plans.values() for key, fact in plan.fingerprints.items()},
+        untraceable=next(filter(None, (plan.untraceable for plan in plans.values())), None),
+        fingerprints=own_rates
+        | {
+            key: fact
+            for plan in reversed(plans.values())
+            for key, fact in plan.fingerprints.items()
+        },
         sizes={key: size for plan in plans.values() for key, size in plan.sizes.items()},
     )
     if mixture._sample_fn:
@@ -157,14 +173,27 @@ def mixture_plan(
             request.order_seed("sample", mixture.name) % 2**31,
         )
         own_plan = provider_plan.plan_from_dataset(mixed, mixture, request)
-        return dataclasses.replace(own_plan, fingerprints=plan.fingerprints, label=label)
+        return dataclasses.replace(
+            own_plan, fingerprints=plan.fingerprints, label=label, untraceable="a sample_fn"
+        )
     schedule = mixer.Schedule(
         list(rates),
         shares,
-        provider_plan.token_counter(plan, features) if mixture._rate_unit == "tokens" else None,
+        provider_plan.token_counter(plan, features) if by_tokens else None,
         request.order_seed("mix", mixture.name) if request.shuffle else None,
         request.shard,
         mixture._stop_on_empty,
     )
+    if request.order.version > 1 and request.shard.num_shards > 4:
+        schedule = dataclasses.replace(schedule, windows=(128, 4096))
+    if (start := getattr(request.host.tracker, "start", None)) and start.number:
+        seed = request.order_seed("phase", mixture.name, start.number)
+        schedule = dataclasses.replace(
+            schedule,
+            seed=seeds.derive(seed) if request.shuffle else None,
+            position=start.consumed(mixture, Count.TOKENS if by_tokens else Count.EXAMPLES),
+            phase_seed=seed,
+            windows=(128, schedule.windows[1]),
+        )
     openers = [each.open for each in plans.values()]
     return dataclasses.replace(plan, start=mixer.mix(openers, schedule, request.load))

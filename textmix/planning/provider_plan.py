@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,12 +12,14 @@ import numpy as np
 from textmix import fingerprints, tfdata
 from textmix.definitions import identity
 from textmix.definitions.base import is_overridden
-from textmix.engine import columns
+from textmix.engine import columns, streams
 from textmix.engine.blocks import TASK, Block, Count
 from textmix.engine.lazy import tf
-from textmix.engine.plans import Plan, Step
+from textmix.engine.plans import Plan, Schema, Stage, Step
 from textmix.engine.requests import ReadRequest
 from textmix.engine.shards import WHOLE
+from textmix.engine.streams import Opener
+from textmix.packing import cutting, fitting
 from textmix.preprocessors import roles
 from textmix.tfdata import extending
 from textmix.vocabularies.feature import Feature
@@ -53,6 +56,8 @@ def plan_from_dataset(dataset: tf.data.Dataset, provider: Any, request: ReadRequ
         schema=schema,
         locate=None,
         tasks=(provider.name,),
+        untraceable=f"the get_dataset of {provider.name!r}" if hasattr(provider, "tasks") else None,
+        under_format_1=None,
     )
     return labelled.then(*counting_steps(labelled, provider.output_features, request))
 
@@ -76,8 +81,8 @@ def token_counter(plan: Plan, features: Mapping[str, Feature]) -> Callable[[Bloc
     )
 
 
-def plan_for(provider: Any, request: ReadRequest) -> Plan:
-    """Returns a provider's plan. A subclass's own `get_dataset` has the last word."""
+def _own_plan(provider: Any, request: ReadRequest) -> Plan:
+    """A subclass's own `get_dataset` has the last word."""
     if not is_overridden(provider, "get_dataset"):
         return provider._plan(request)
     options = arguments(request)
@@ -91,3 +96,48 @@ def plan_for(provider: Any, request: ReadRequest) -> Plan:
 
     own = {f"preprocessors in {provider.name}": method}
     return dataclasses.replace(plan, fingerprints={**plan.fingerprints, **own})
+
+
+def _cut_early(plan: Plan, key: str, length: int) -> Plan:
+    """Cuts long examples to a row's length, so that the mixer shares out their tokens evenly."""
+    keys, known = [key, *plan.schema.followers(key)], plan.schema.roles
+    schema = Schema(
+        plan.schema.spec, {**known, key: dataclasses.replace(known[key], cut_early=True)}
+    )
+
+    def wrap(opener: Opener, share: float) -> Opener:
+        return lambda state: ((cutting.to_length(b, keys, length), s) for b, s in opener(state))
+
+    return plan.then(Stage("cut", schema, wrap))
+
+
+def task_stream(task: Any, request: ReadRequest, make: Callable[[ReadRequest], Plan]) -> Plan:
+    """Returns a task's plan as a mixer or packer reads it: numbered in a loader, and cut."""
+    key, tracker = request.wanted.cut_feature, request.host.tracker
+    cut = key if request.wanted.cut_early and key in task.output_features else None
+
+    def stripped(own: ReadRequest) -> Plan:
+        plan = make(own)
+        return plan.then(fitting.strip_step(plan.schema, [cut])) if cut else plan
+
+    if tracker:
+        request = request.ordered(buffer=getattr(task, "shuffle_buffer_size", None))
+    plan = tracker.follow(task.name, request, stripped) if tracker else stripped(request)
+    return _cut_early(plan, cut, (request.sequence_length or {})[cut]) if cut else plan
+
+
+def plan_for(provider: Any, request: ReadRequest) -> Plan:
+    """Returns the plan of a task or mixture."""
+    if hasattr(provider, "tasks"):
+        return _own_plan(provider, request)
+    return task_stream(provider, request, functools.partial(_own_plan, provider))
+
+
+def resumable(make: Callable[[ReadRequest], Plan], request: ReadRequest) -> Plan:
+    """Returns the plan of a `tf.data.Dataset`, which can continue any released checkpoint."""
+
+    def under_format_1() -> Plan:
+        with streams.order_version(1):
+            return make(request.ordered(version=1).hosted(memo={}))
+
+    return dataclasses.replace(make(request), under_format_1=under_format_1)

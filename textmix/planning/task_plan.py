@@ -11,13 +11,26 @@ from textmix.definitions.pipeline import Pipeline, Preprocessor
 from textmix.definitions.protocols import TaskDefinition
 from textmix.engine import seeds, streams, trimming
 from textmix.engine.errors import EmptyStreamError, TextmixError
-from textmix.engine.functions import add_kwargs_to_transform, unwrapped
+from textmix.engine.functions import add_kwargs_to_transform, parameters, unwrapped
 from textmix.engine.plans import Plan, describe, select
 from textmix.engine.requests import ReadRequest
 from textmix.engine.shards import WHOLE
 from textmix.engine.streams import State, Stream
+from textmix.packing.datasets import trim_dataset
 from textmix.planning import checks, provider_plan, statistics
 from textmix.preprocessors import eos, roles
+from textmix.preprocessors.lengths import truncate_inputs_left
+from textmix.sources.base import DataSource
+
+_DIGEST_BYTES = 16 << 20  # How much of their data all tasks and lanes read to identify it.
+
+
+def _data_digest(source: DataSource, request: ReadRequest) -> str:
+    if request.order.version == 1:
+        return identity.sampled_digest(source, request.split)
+    budget = int(_DIGEST_BYTES * request.order_share / request.shard.num_shards)
+    listing = request.host.memo.get((source, "listing"))
+    return identity.quick_digest(source, request.split, budget_bytes=budget, listing=listing)
 
 
 def _origin(task: TaskDefinition, request: ReadRequest) -> tuple[Pipeline, Any, Any]:
@@ -29,7 +42,7 @@ def _origin(task: TaskDefinition, request: ReadRequest) -> tuple[Pipeline, Any, 
         raise TextmixError("it may only be read from its cache. Pass use_cached=True.")
     return (
         Pipeline.of(task.source._epochs, request),
-        functools.partial(identity.sampled_digest, task.source, request.split),
+        functools.partial(_data_digest, task.source, request),
         functools.partial(statistics.rough_examples, task.source, request.split),
     )
 
@@ -76,6 +89,16 @@ def _untrimmed(step: Preprocessor, task: TaskDefinition) -> Preprocessor:
     )
 
 
+def _depends_on_lengths(task: TaskDefinition) -> bool:
+    """Returns whether other lengths may turn a task's records into another number of examples."""
+    return base.is_overridden(task, "preprocess_postcache") or any(
+        "sequence_length" in parameters(step)
+        and unwrapped(step) not in (eos.append_eos_after_trim, truncate_inputs_left, trim_dataset)
+        and not isinstance(getattr(unwrapped(step), "textmix_options", None), tuple)
+        for step in task.preprocessors
+    )
+
+
 def _build(task: TaskDefinition, request: ReadRequest) -> Plan:
     features, lengths = task.output_features, request.sequence_length
     checks.check_lengths(task, lengths)
@@ -91,14 +114,20 @@ def _build(task: TaskDefinition, request: ReadRequest) -> Plan:
         pipeline = pipeline.apply(step, request)
     plan = _finished(pipeline, task, request).plan(request)
     by_its_rules = fingerprints.using_rules(request.order.version)
-    facts = {
+    found = {
         f"data of {task.name}": data,
         f"preprocessors of {task.name}": lambda: identity.steps_digest(task, request.use_cached),
         f"features of {task.name}": lambda: fingerprints.digest(features)[:16],
     }
-    facts = {key: by_its_rules(fact) for key, fact in facts.items()}
+    if _depends_on_lengths(task):
+        found[f"lengths of {task.name}"] = lambda: dict(lengths or {})
+    key = task, request.order_share
+    found = {
+        name: functools.partial(request.once, (key, name), by_its_rules(make))
+        for name, make in found.items()
+    }
     sizes = {} if pipeline.staged else {task.name: size}
-    plan = dataclasses.replace(plan, fingerprints=facts, sizes=sizes)
+    plan = dataclasses.replace(plan, fingerprints=found, sizes=sizes)
     return plan.then(*provider_plan.counting_steps(plan, features, request))
 
 

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from textmix import service as services
 from textmix import tfdata
 from textmix.converters.base import FeatureConverter, is_ready, marked
-from textmix.converters.rows import RowConverter
+from textmix.converters.rows import RowConverter, overrides
 from textmix.definitions import base
 from textmix.engine.errors import TextmixError, check_positive
 from textmix.engine.lazy import tf
@@ -18,7 +18,7 @@ from textmix.engine.plans import Plan
 from textmix.engine.requests import ReadRequest, read_request
 from textmix.engine.shards import ShardInfo
 from textmix.packing import packer, padding
-from textmix.packing.options import Packing, truncates
+from textmix.packing.options import Packing, splits, truncates
 from textmix.planning import provider_plan
 from textmix.providers.mixture import Mixture
 from textmix.providers.task import Task
@@ -31,6 +31,15 @@ _SEQIO_ARGUMENTS = {"mixture_or_task_name", "task_feature_lengths", "dataset_spl
 
 def is_ready_converter(converter: FeatureConverter | None) -> bool:
     return converter is None or is_ready(converter)
+
+
+def _cuts_plainly(converter: Any) -> bool:
+    """Returns whether a converter's packer gets the tokens as the task gave them."""
+    methods = ("__call__", "_convert", "_convert_features", "_pack_or_pad")
+    is_plain = isinstance(converter, RowConverter) and not any(
+        overrides(converter, m) for m in methods
+    )
+    return is_plain or is_ready(converter)
 
 
 def _packed(plan: Plan, provider: Any, lengths: Mapping[str, int]) -> Plan:
@@ -56,10 +65,22 @@ def rows_plan(provider: Any, request: ReadRequest, converter: FeatureConverter |
     packing = getattr(converter, "_packing", None)
     whole = packing is not None and not truncates(packing)
     trims = request.wanted.trims and not whole
-    plan = provider_plan.plan_for(
-        provider, request.wanting(keep=keep, trims=trims, keep_overlong=whole)
-    )
     lengths: Any = request.sequence_length
+    features = provider.output_features
+    cut = [key for key in lengths or () if key in features and not features[key].aligned_with]
+    key = (
+        cut[0]
+        if packing and splits(packing) and len(cut) == 1 and _cuts_plainly(converter)
+        else None
+    )
+    early = bool(key and packing and packing.overflow in ("truncate", "split"))
+    early &= request.order.version > 1 and len(getattr(provider, "tasks", ())) > 1
+    request = request.wanting(
+        keep=keep, trims=trims, keep_overlong=whole, cut_feature=key, cut_early=early
+    )
+    plan = provider_plan.plan_for(provider, request)
+    if packing and splits(packing) and not key:
+        plan = dataclasses.replace(plan, untraceable="a converter of your own that cuts examples")
     try:
         if converter is None:
             return _packed(plan, provider, lengths or {})
@@ -134,5 +155,8 @@ def get_dataset(
         request = dataclasses.replace(request, service=service)
         services.jobs.check_request(provider, request)
     if feature_converter is None and batch_size is None:
-        return tfdata.bridge.as_dataset(provider_plan.plan_for(provider, request))
-    return batched(rows_plan(provider, request, feature_converter), batch_size, drop_remainder)
+        return tfdata.bridge.as_dataset(
+            provider_plan.resumable(functools.partial(provider_plan.plan_for, provider), request)
+        )
+    plan = provider_plan.resumable(lambda own: rows_plan(provider, own, feature_converter), request)
+    return batched(plan, batch_size, drop_remainder)

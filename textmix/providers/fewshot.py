@@ -134,4 +134,4 @@ def fewshot_preprocessor(
     if "inputs" not in spec:
         hint = choices("inputs", spec, "features")
         raise TextmixError(f"fewshot_preprocessor needs 'inputs'. {hint} Use eval_preprocessors.")
-    return with_shots(ds).unbatch() if spec["inputs"].shape.rank else with_shots(ds)
+    return with_shots(ds).unbatch() if spec["inputs"].rank else with_shots(ds)

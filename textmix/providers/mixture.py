@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import math
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -42,6 +43,8 @@ class Mixture(DatasetProviderBase):
         those rates replace the earlier ones. Each task goes on from where it was.
       stop_on_empty_dataset: Whether a finite run ends with the first task that runs out.
     """
+
+    _fixed_rates: dict[int, dict[Any, float]] | None = None
 
     def __init__(
         self,
@@ -155,7 +158,7 @@ class Mixture(DatasetProviderBase):
             tasks = member.tasks if isinstance(member, Mixture) else [member]
             if present is not None and not any(task.name in present for task in tasks):
                 continue
-            value = _checked(rate(member), member, self.name) if callable(rate) else rate
+            value = checked_rate(rate(member), member, self.name) if callable(rate) else rate
             inner = {member: 1.0}
             if isinstance(member, Mixture) and (flatten_all or member._dissolves_in(self)):
                 inner = member._rates(0, present, memo, flatten_all) if value else {}
@@ -175,7 +178,7 @@ class Mixture(DatasetProviderBase):
             logging.warning(message, self.name, request.split, ", ".join(lacking))
         if base.is_overridden(self, "get_rate"):
             tasks = [task for task in self._tasks if task.name in present]
-            own = {task: _checked(self.get_rate(task), task, self.name) for task in tasks}
+            own = {task: checked_rate(self.get_rate(task), task, self.name) for task in tasks}
             found = {0: {task: rate for task, rate in own.items() if rate}}
         else:
             memo: dict[Any, Any] = {}
@@ -186,8 +189,19 @@ class Mixture(DatasetProviderBase):
             )
         return found
 
+    def _with_rates(self, stages: dict[int, dict[Any, float]]) -> Mixture:
+        """Returns a copy that mixes at these rates, whatever its own are."""
+        found = copy.copy(self)
+        found._fixed_rates = stages
+        members = [member for stage in stages.values() for member in stage]
+        tasks = {task for member in members for task in getattr(member, "tasks", [member])}
+        found._tasks = sorted(tasks.union(self._tasks), key=lambda task: task.name)
+        return found
+
     def _plan(self, request: ReadRequest) -> Plan:
-        schedule = request.once((self, "rates"), lambda: self._schedule(request))
+        schedule = self._fixed_rates or request.once(
+            (self, "rates"), lambda: self._schedule(request)
+        )
         return mixture_plan.mixture_plan(self, schedule, request)
 
     def get_task_dataset(
@@ -236,10 +250,10 @@ class Mixture(DatasetProviderBase):
         options = {"use_cached": use_cached, "shuffle": shuffle, "trims": trim_output_features}
         request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
         request = request.wanting(keep=[*keep, *(passthrough_features or ())])
-        return tfdata.bridge.as_dataset(self._plan(request))
+        return tfdata.bridge.as_dataset(provider_plan.resumable(self._plan, request))
 
 
-def _checked(rate: Any, member: Any, mixture: str = "") -> float:
+def checked_rate(rate: Any, member: Any, mixture: str = "") -> float:
     if not isinstance(rate, numbers.Real) or not math.isfinite(rate) or rate < 0:
         prefix = f"Mixture {mixture!r}: " if mixture else ""
         raise TextmixError(
@@ -258,7 +272,7 @@ def _members(given: Members, default_rate: Rate | None) -> list[tuple[Any, Rate]
         member, rate = (base.find(entry[0]), entry[1]) if paired else (base.find(entry), None)
         if (rate := default_rate if rate is None else rate) is None:
             raise TextmixError(f"{member.name!r} has no rate. Give it one, or a default_rate.")
-        found.append((member, rate if callable(rate) else _checked(rate, member)))
+        found.append((member, rate if callable(rate) else checked_rate(rate, member)))
     if not any(rate for _, rate in found):
         raise TextmixError("all rates are 0. Raise one.")
     return found

@@ -25,7 +25,7 @@ from textmix.engine.lazy import tf
 from textmix.engine.plans import Plan
 from textmix.engine.requests import ReadRequest, read_request
 from textmix.engine.shards import ShardInfo
-from textmix.planning import checks, statistics, task_plan
+from textmix.planning import checks, provider_plan, statistics, task_plan
 from textmix.preprocessors.placeholder import CacheDatasetPlaceholder
 from textmix.sources.base import DataSource
 from textmix.vocabularies.feature import Feature
@@ -291,7 +291,7 @@ class Task(DatasetProviderBase):
         if shuffle_buffer_size is not None:
             check_positive("shuffle_buffer_size", shuffle_buffer_size)
             request = request.ordered(buffer=shuffle_buffer_size)
-        return tfdata.bridge.as_dataset(self._plan(request))
+        return tfdata.bridge.as_dataset(provider_plan.resumable(self._plan, request))
 
 
 def _applied(

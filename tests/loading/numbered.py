@@ -1,0 +1,60 @@
+"""Tasks whose every token says which example it is from, for checking what batches held."""
+
+import collections
+import itertools
+import json
+
+import numpy as np
+
+import textmix
+from tests.helpers import token_task
+
+SPAN = 1000  # Token `example * SPAN + position`. Tasks are 10,000 examples apart.
+
+
+def numbered_task(name, lengths, preprocessors=()):
+    first = (ord(name[0]) - ord("a")) * 10_000 + 1
+    sequences = [(first + index) * SPAN + np.arange(size) for index, size in enumerate(lengths)]
+    token_task(name, sequences, preprocessors)
+    return np.concatenate(sequences).tolist()
+
+
+def task_of(token):
+    return chr(ord("a") + token // SPAN // 10_000)
+
+
+def make(name, packing="concat", length=16, batch_size=8, **options):
+    pack = textmix.Packing(packing) if isinstance(packing, str) else packing
+    return textmix.Loader(
+        name,
+        sequence_length={"targets": length},
+        feature_converter=textmix.LMFeatureConverter(pack=pack),
+        batch_size=batch_size,
+        **options,
+    )
+
+
+def hosts(name, count, **options):
+    return [make(name, shard_info=textmix.ShardInfo(i, count), **options) for i in range(count)]
+
+
+def rows(loader, count=None):
+    return [batch["decoder_target_tokens"].tolist() for batch in itertools.islice(loader, count)]
+
+
+def global_rows(loaders, count=None):
+    steps = zip(*(rows(each, count) for each in loaders), strict=True)
+    return [[row for part in step for row in part] for step in steps]
+
+
+def tokens(batches):
+    return [token for batch in batches for row in batch for token in row if token]
+
+
+def shares(batches):
+    counts = collections.Counter(map(task_of, tokens(batches)))
+    return {name: count / counts.total() for name, count in counts.items()}
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.get_state()))
