@@ -13,6 +13,7 @@ py_library(
     imports = ["."],
     deps = [
         "@pip//absl_py",
+        "@pip//cloudpickle",
         "@pip//filelock",
         "@pip//fsspec",
         "@pip//importlib_resources",

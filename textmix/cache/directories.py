@@ -1,8 +1,10 @@
 """Where caches are looked for."""
 
 from textmix import files
+from textmix.engine import settings
 
 _DIRECTORIES: dict[str, bool] = {}  # Each with whether a stale cache in it may be read.
+settings.share(__name__, "_DIRECTORIES")
 
 
 def add_global_cache_dirs(global_cache_dirs: files.Patterns, *, allow_stale: bool = False) -> None:

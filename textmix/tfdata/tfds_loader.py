@@ -11,7 +11,7 @@ import tensorflow_datasets as tfds
 from absl import logging
 
 from textmix import fingerprints
-from textmix.engine import seeds
+from textmix.engine import seeds, settings
 from textmix.engine.errors import TextmixError, choices
 from textmix.engine.requests import ReadRequest
 from textmix.engine.shards import WHOLE, ShardInfo
@@ -22,6 +22,7 @@ from textmix.reading.epochs import EpochPlanner
 from textmix.tfdata import bridge, tf_dataset, tfds_files
 
 _overrides: dict[str, Any] = {"data_dir": None, "read_config": None}
+settings.share(__name__, "_overrides")
 _builders: dict[tuple[Any, ...], Any] = {}  # Shared, as many tasks often read one dataset.
 _lock = threading.RLock()
 
