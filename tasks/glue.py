@@ -56,14 +56,27 @@ def _score(text: str, example: Mapping[str, Any], is_target: bool = False) -> fl
         return -1.0
 
 
+def _binary(
+    targets: Sequence[str], predictions: Sequence[str], positive: str
+) -> tuple[list[bool], list[bool]]:
+    """Says which labels are positive. A prediction that is no label becomes the wrong one."""
+    true = [target == positive for target in targets]
+    hits = [target == text for target, text in zip(targets, predictions, strict=True)]
+    return true, [label == hit for label, hit in zip(true, hits, strict=True)]
+
+
 def matthews(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
     """Returns CoLA's Matthews correlation. A prediction that is no label counts as wrong."""
     from sklearn.metrics import matthews_corrcoef  # The extra `metrics`.
 
-    true = [target == "acceptable" for target in targets]
-    hits = [target == text for target, text in zip(targets, predictions, strict=True)]
-    given = [label == hit for label, hit in zip(true, hits, strict=True)]
-    return {"matthews": float(matthews_corrcoef(true, given))}
+    return {"matthews": float(matthews_corrcoef(*_binary(targets, predictions, "acceptable")))}
+
+
+def f1(targets: Sequence[str], predictions: Sequence[str], *, positive: str) -> dict[str, float]:
+    """Returns the F1 score of a label. A prediction that is no label counts as wrong."""
+    from sklearn.metrics import f1_score  # The extra `metrics`.
+
+    return {"f1": float(f1_score(*_binary(targets, predictions, positive), zero_division=0))}
 
 
 def correlations(targets: Sequence[float], predictions: Sequence[float]) -> dict[str, float]:
@@ -78,8 +91,8 @@ def correlations(targets: Sequence[float], predictions: Sequence[float]) -> dict
 
 _METRICS: dict[str, list[Any]] = {
     "cola": [matthews],
-    "mrpc": [metrics.accuracy, functools.partial(metrics.f1, pos_label="equivalent")],
-    "qqp": [metrics.accuracy, functools.partial(metrics.f1, pos_label="duplicate")],
+    "mrpc": [metrics.accuracy, functools.partial(f1, positive="equivalent")],
+    "qqp": [metrics.accuracy, functools.partial(f1, positive="duplicate")],
     "stsb": [correlations],
 }
 

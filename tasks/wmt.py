@@ -1,5 +1,7 @@
 """Registers `wmt14_en_de`: translation from English to German."""
 
+import functools
+
 from textmix_tasks.vocabularies import T5_FEATURES
 
 import textmix
@@ -17,5 +19,5 @@ textmix.TaskRegistry.add(
         preprocessors.append_eos_after_trim,
     ],
     output_features=T5_FEATURES,
-    metric_fns=[metrics.bleu],
+    metric_fns=[functools.partial(metrics.bleu, tokenize="intl")],
 )

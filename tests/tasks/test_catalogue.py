@@ -106,17 +106,26 @@ def test_wmt_translates_english_to_german(load, store):
     assert scores("wmt14_en_de", german) == pytest.approx({"bleu": 100})
 
 
-def test_cnn_dailymail_scores_sentences_in_any_order(load, store):
+def test_wmts_bleu_is_that_of_t5_on_german_quotation_marks(load):
+    load("wmt")
+    (bleu,) = textmix.TaskRegistry.get("wmt14_en_de").metric_fns
+    target = "Er sagte: „Das ist gut“, und ging weg."
+    found = bleu([target], [target.replace("gut", "sehr gut")])
+    assert found["bleu"] == pytest.approx(78.254229)  # What t5 0.9.4 gives.
+
+
+@pytest.mark.parametrize("end", [".", " .", "!", '."'])
+def test_cnn_dailymail_scores_sentences_in_any_order(load, store, end):
     load("cnn_dailymail")
     story = {
         "article": "News.",
-        "highlights": "Cats purr .\nDogs bark .",
+        "highlights": f"Cats purr{end}\nDogs bark{end}",
         "id": "a",
         "publisher": "cnn",
     }
     store("cnn_dailymail", {"validation": [story]})
     assert texts("cnn_dailymail") == [("summarize: News.", story["highlights"])]
-    found = scores("cnn_dailymail", "Dogs bark . Cats purr .")
+    found = scores("cnn_dailymail", f"Dogs bark{end} Cats purr{end}")
     assert (found["rougeL"], found["rougeLsum"]) == (0.5, 1)
 
 
@@ -160,3 +169,25 @@ def test_glue_has_the_fields_and_labels_of_each_config(load, store):
     assert scores("glue_cola", "junk", "junk") == {"matthews": -1}
     assert scores("glue_stsb", "nan", "junk", "1")["spearman"] < 1
     assert len(read(textmix.get_dataset("glue"))) == 20
+
+
+def test_titles_initials_and_decimals_end_no_sentence(load):
+    text = "Mr. J. Smith of the U.S. Navy paid $1.50 for it.\nHe left at 5 p.m. on Monday."
+    assert load("cnn_dailymail").sentence_lines(text.replace("\n", " ")) == text
+
+
+@pytest.mark.parametrize("name", ["mrpc", "qqp"])
+def test_glues_f1_counts_junk_on_a_negative_example_as_wrong(load, name):
+    no, yes = load("glue")._PARTS[name][1]
+    _, f1 = textmix.TaskRegistry.get(f"glue_{name}").metric_fns
+    assert f1([yes, yes, no, no], [yes, "junk", "junk", no]) == {"f1": 0.5}  # As in t5 0.9.4.
+
+
+def test_a_downloaded_vocabulary_works_offline(t5_model, python, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.delenv("TEXTMIX_T5_VOCABULARY", raising=False)
+    script = "from textmix_tasks.vocabularies import T5; print(T5.encode('a'))\n"
+    script += "import textmix.files; textmix.files.read('hf://google-t5/t5-small/absent.model')"
+    done = python("-c", script, check=False)
+    assert done.stdout == "[3, 9]\n"
+    assert "StorageError: Cannot read" in done.stderr and "HF_HUB_OFFLINE" in done.stderr[-400:]

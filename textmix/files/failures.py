@@ -25,8 +25,11 @@ _PASSING_ERRNOS = {  # Network disks give these too.
     *(errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ESTALE),
     *(errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH, errno.ENOTCONN),
 }
-# The classes of aiohttp, botocore, requests and google-auth, by name because they are optional.
-_UNREACHED_CLASSES = {"ClientConnectorError", "EndpointConnectionError", "ConnectionRefusedError"}
+# The classes of the stores' client libraries, by name because those are optional.
+_LASTING_CLASSES = {"SSLCertVerificationError", "ClientSSLError", "OfflineModeIsEnabled"}
+_UNREACHED_CLASSES = {
+    *("ClientConnectorError", "EndpointConnectionError", "ConnectionRefusedError", "ConnectError")
+}
 _PASSING_CLASSES = {
     *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError"),
     *("HTTPClientError", "IncompleteRead", "IncompleteReadError", "ResponseParserError"),
@@ -62,12 +65,13 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def http_status(error: BaseException) -> int | None:
-    """Returns the status of the reply behind an error of aiohttp, botocore or gcsfs."""
+    """Returns the status of the reply behind an error of aiohttp, botocore, httpx or gcsfs."""
     for each in _chain(error):
         if isinstance(reply := getattr(each, "response", None), dict):
             status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
         else:
-            status = getattr(each, "status", None) or getattr(each, "code", None)
+            status = getattr(reply, "status_code", None) or getattr(each, "status", None)
+            status = status or getattr(each, "code", None)
         if isinstance(status, int) and 400 <= status < 600:
             return status
     return None
@@ -77,7 +81,7 @@ def _cause(error: BaseException) -> _Cause:
     # The innermost error comes first, because fsspec wraps failures in FileNotFoundError.
     classes = {kind.__name__ for each in _chain(error) for kind in type(each).__mro__}
     status, innermost = http_status(error), [*_chain(error)][-1]
-    if classes & {"SSLCertVerificationError", "ClientConnectorCertificateError"}:
+    if classes & _LASTING_CLASSES:
         return _Cause.OTHER
     if classes & _UNREACHED_CLASSES:
         return _Cause.UNREACHED

@@ -5,11 +5,14 @@ range nor the version that it got. So only its `info` and `ls` are trusted here.
 """
 
 import errno
+import importlib
 import os
 import re
 import stat
+import urllib.parse
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import fsspec.asyn
@@ -29,6 +32,10 @@ _VERSION_KEYS = ("mtime", "ETag", "generation", "LastModified", "created")
 _RARER_VERSION_KEYS = ("Last-Modified", "etag", "last_modified", "blob_id", "CRC", "modify")
 # Those that say best whether the content is the same. Only the first that a store gives is used.
 _TAG_KEYS = ("generation", "ETag", "etag", "blob_id", "CRC", "Last-Modified", "mtime", "created")
+_MODEL_FILE = re.compile(
+    r"(?!(datasets|spaces|buckets)/)(?P<model>[^/@]+/[^/@]+)(@(?!refs/)(?P<revision>[^/]+))?"
+    r"/(?P<file>.+)"
+)
 
 
 class Entry(NamedTuple):
@@ -252,13 +259,26 @@ class Web(_OverHttp):
             return await body(reply.headers, reply.content)
 
 
+class Hub(Remote):
+    """The Hugging Face Hub. A model's whole file comes through its cache, which works offline."""
+
+    def read(self, start: int, stop: int | None, listed: File | None) -> bytes:
+        named = _MODEL_FILE.fullmatch(self.inner)
+        if listed or start or stop is not None or not named:
+            return super().read(start, stop, listed)
+        hub = importlib.import_module("huggingface_hub")  # fsspec has found it.
+        revision = named["revision"] and urllib.parse.unquote(named["revision"])
+        return Path(
+            hub.hf_hub_download(named["model"], named["file"], revision=revision)
+        ).read_bytes()
+
+
 Store = Disk | Remote
+_BY_PROTOCOL = {"http": Web, "https": Web, "s3": S3, "s3a": S3, "hf": Hub}
 
 
 def of(path: paths.PathLike) -> Store:
     """Returns the store that holds a path. Opening an archive reads it, so this may fail."""
     if not paths.is_remote(path):
         return Disk(path)
-    if os.fspath(path).startswith(paths.WEB):
-        return Web(path)
-    return S3(path) if os.fspath(path).startswith(("s3://", "s3a://")) else Remote(path)
+    return _BY_PROTOCOL.get(os.fspath(path).partition("://")[0], Remote)(path)
