@@ -33,34 +33,4 @@ from textmix.tfdata.tfexample import (
 from textmix.vocabularies.base import Vocabulary
 from textmix.vocabularies.feature import Feature
 
-__all__ = [
-    "Feature",
-    "LazyTfdsLoader",
-    "TfdsSplit",
-    "Vocabulary",
-    "add_global_cache_dirs",
-    "add_kwargs_to_transform",
-    "dict_to_tfexample",
-    "flatten_dict",
-    "fully_qualified_class_name",
-    "function_name",
-    "get_global_cache_dirs",
-    "list_files",
-    "make_autoregressive_inputs",
-    "map_over_dataset",
-    "map_seed_manager",
-    "mixing_rate_num_characters",
-    "mixing_rate_num_examples",
-    "set_global_cache_dirs",
-    "set_preprocessor_seed",
-    "set_tfds_data_dir_override",
-    "set_tfds_read_config_override",
-    "stateless_shuffle",
-    "tfexample_ragged_length_key",
-    "tfexample_sparse_indices_key",
-    "tfexample_to_dict",
-    "trim_and_pack_dataset",
-    "trim_and_pad_dataset",
-    "trim_dataset",
-    "unflatten_dict",
-]
+__all__ = [name for name in dir() if not name.startswith("_")]

@@ -89,3 +89,9 @@ def test_the_parity_command_finds_a_changed_value_and_a_missing_row():
     assert parity.first_difference(rows, [{"b": "2", "a": "1"}]) is None
     assert parity.first_difference(rows, [{"a": "1", "b": "3"}]).startswith("at [0]['b']")
     assert parity.first_difference(rows, rows * 2).startswith("at [1]")
+
+
+def test_importing_the_gathered_names_loads_no_tensorflow(python):
+    script = "import sys, textmix.metrics, textmix.seqio as seqio\n"
+    script += "seqio.install(), seqio.Task, seqio.preprocessors.tokenize\n"
+    assert python("-c", script + "print('tensorflow' in sys.modules)").stdout == "False\n"

@@ -1,66 +1,44 @@
 """The names of `seqio.dataset_providers`."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-import tensorflow as tf
-
-from textmix import (
-    CacheDatasetPlaceholder,
-    ContinuousFeature,
-    DataSource,
-    Feature,
-    FeatureConverter,
-    FileDataSource,
-    FunctionDataSource,
-    Mixture,
-    MixtureRegistry,
-    PassThroughVocabulary,
-    ProtoDataSource,
-    ShardInfo,
-    Task,
-    TaskRegistry,
-    TextLineDataSource,
-    TfdsDataSource,
-    TFExampleDataSource,
-    Vocabulary,
-    get_mixture_or_task,
-    get_subtasks,
-)
-from textmix import get_mixture_or_task as maybe_get_mixture_or_task
 from textmix.definitions import base
-from textmix.definitions.base import DatasetProviderBase, SourceInfo
+from textmix.engine.exports import lazy_exports
+from textmix.engine.lazy import tf
 from textmix.engine.requests import read_request
 from textmix.providers import batches
-from textmix.providers.registry import DatasetProviderRegistry
 
-__all__ = [
-    "SHUFFLE_BUFFER_SIZE",
-    "CacheDatasetPlaceholder",
-    "ContinuousFeature",
-    "DataSource",
-    "DatasetProviderBase",
-    "DatasetProviderRegistry",
-    "Feature",
-    "FeatureConverter",
-    "FileDataSource",
-    "FunctionDataSource",
-    "Mixture",
-    "MixtureRegistry",
-    "PassThroughVocabulary",
-    "ProtoDataSource",
-    "ShardInfo",
-    "SourceInfo",
-    "TFExampleDataSource",
-    "Task",
-    "TaskRegistry",
-    "TextLineDataSource",
-    "TfdsDataSource",
-    "Vocabulary",
-    "get_dataset",
-    "get_mixture_or_task",
-    "get_subtasks",
-    "maybe_get_mixture_or_task",
-]
+if TYPE_CHECKING:
+    from textmix import (
+        CacheDatasetPlaceholder,
+        ContinuousFeature,
+        DataSource,
+        Feature,
+        FeatureConverter,
+        FileDataSource,
+        FunctionDataSource,
+        Mixture,
+        MixtureRegistry,
+        PassThroughVocabulary,
+        ProtoDataSource,
+        ShardInfo,
+        Task,
+        TaskRegistry,
+        TextLineDataSource,
+        TfdsDataSource,
+        TFExampleDataSource,
+        Vocabulary,
+        get_mixture_or_task,
+        get_subtasks,
+    )
+    from textmix import get_mixture_or_task as maybe_get_mixture_or_task
+    from textmix.definitions.base import DatasetProviderBase, SourceInfo
+    from textmix.providers.registry import DatasetProviderRegistry
+
+__getattr__, __dir__, __all__ = lazy_exports(globals(), "SHUFFLE_BUFFER_SIZE", "get_dataset")
 
 SHUFFLE_BUFFER_SIZE = 1000
 

@@ -1,14 +1,12 @@
 """The names of `seqio.evaluation`."""
 
-from textmix import EncDecFeatureConverter, Evaluator, FeatureConverter, Task
-from textmix.evaluation.examples import get_valid_eval_tasks
-from textmix.metrics import ModelOutputType
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "EncDecFeatureConverter",
-    "Evaluator",
-    "FeatureConverter",
-    "ModelOutputType",
-    "Task",
-    "get_valid_eval_tasks",
-]
+from textmix.engine.exports import lazy_exports
+
+if TYPE_CHECKING:
+    from textmix import EncDecFeatureConverter, Evaluator, FeatureConverter, Task
+    from textmix.evaluation.examples import get_valid_eval_tasks
+    from textmix.metrics import ModelOutputType
+
+__getattr__, __dir__, __all__ = lazy_exports(globals())

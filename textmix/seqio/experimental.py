@@ -1,5 +1,10 @@
 """The names of `seqio.experimental`."""
 
-from textmix import FewshotDataSource, fewshot_preprocessor
+from typing import TYPE_CHECKING
 
-__all__ = ["FewshotDataSource", "fewshot_preprocessor"]
+from textmix.engine.exports import lazy_exports
+
+if TYPE_CHECKING:
+    from textmix import FewshotDataSource, fewshot_preprocessor
+
+__getattr__, __dir__, __all__ = lazy_exports(globals())

@@ -1,11 +1,16 @@
 """The names of `seqio.loggers`."""
 
-from textmix.evaluation.loggers import (
-    JSONLogger,
-    Logger,
-    PyLoggingLogger,
-    TensorAndNumpyEncoder,
-    TensorBoardLogger,
-)
+from typing import TYPE_CHECKING
 
-__all__ = ["JSONLogger", "Logger", "PyLoggingLogger", "TensorAndNumpyEncoder", "TensorBoardLogger"]
+from textmix.engine.exports import lazy_exports
+
+if TYPE_CHECKING:
+    from textmix.evaluation.loggers import (
+        JSONLogger,
+        Logger,
+        PyLoggingLogger,
+        TensorAndNumpyEncoder,
+        TensorBoardLogger,
+    )
+
+__getattr__, __dir__, __all__ = lazy_exports(globals())

@@ -1,27 +1,21 @@
 """The names of `seqio.metrics`."""
 
-from textmix.metrics import (
-    Audio,
-    CollectingMetric,
-    Generic,
-    Histogram,
-    Image,
-    Metric,
-    MetricValue,
-    ModelOutputType,
-    Scalar,
-    Text,
-)
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Audio",
-    "CollectingMetric",
-    "Generic",
-    "Histogram",
-    "Image",
-    "Metric",
-    "MetricValue",
-    "ModelOutputType",
-    "Scalar",
-    "Text",
-]
+from textmix.engine.exports import lazy_exports
+
+if TYPE_CHECKING:
+    from textmix.metrics import (
+        Audio,
+        CollectingMetric,
+        Generic,
+        Histogram,
+        Image,
+        Metric,
+        MetricValue,
+        ModelOutputType,
+        Scalar,
+        Text,
+    )
+
+__getattr__, __dir__, __all__ = lazy_exports(globals())

@@ -1,20 +1,18 @@
 """The names of `seqio.vocabularies`."""
 
-from textmix import (
-    ByteVocabulary,
-    PassThroughVocabulary,
-    SentencePieceVocabulary,
-    UnigramVocabulary,
-    Vocabulary,
-)
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "PAD_ID",
-    "ByteVocabulary",
-    "PassThroughVocabulary",
-    "SentencePieceVocabulary",
-    "UnigramVocabulary",
-    "Vocabulary",
-]
+from textmix.engine.exports import lazy_exports
+
+if TYPE_CHECKING:
+    from textmix import (
+        ByteVocabulary,
+        PassThroughVocabulary,
+        SentencePieceVocabulary,
+        UnigramVocabulary,
+        Vocabulary,
+    )
+
+__getattr__, __dir__, __all__ = lazy_exports(globals(), "PAD_ID")
 
 PAD_ID = 0
