@@ -11,6 +11,7 @@ from tests.helpers import BYTES
 from tests.loading.numbered import make, numbered_task, rows, saved, task_of
 from textmix import Mixture, Packing, TextmixError
 from textmix import preprocessors as steps
+from textmix.cli.main import main
 
 TEXTS = [f"text {number} " + "x" * (number % 40) for number in range(300)]
 
@@ -137,3 +138,18 @@ def test_a_continued_document_starts_with_its_previous_token_and_not_bos(packing
     found = textmix.get_dataset(task, sequence_length={"targets": 3}, feature_converter=converter)
     inputs = [row["decoder_input_tokens"].tolist() for row in found.as_numpy_iterator()]
     assert inputs == [[99, 11, 12], [13, 14, 15]]
+
+
+def test_trace_prints_a_saved_runs_batch_across_a_change_of_rates(corpus, tmp_path, capsys):
+    textmix.MixtureRegistry.add_provider("all", corpus[0])
+    loader = make("all", Packing(window=77, overflow="split"), length=32, lanes=2)
+    for rates in ({"a": 1, "c": 1}, {"d": 1}):
+        rows(loader, 3)
+        loader.save(tmp_path / "saves")
+        loader.set_rates(rates)
+    flags = ["--module_import=tests.helpers", f"--state_dir={tmp_path / 'saves'}", "--step=4"]
+    assert main(["trace", *flags]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        f"row {s.row}  targets[{s.start}:{s.stop}]  {s.task}  epoch 0  {s.path}:{s.line}"
+        for s in loader.explain(4)
+    ]

@@ -19,6 +19,7 @@ _OPTIONS = (
     "sample_size",
     "seed",
     "use_cached",
+    "lanes",
 )
 
 

@@ -73,6 +73,21 @@ def _inspect(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("json", False, "Print JSON, not the tables.", flag_values=values)
 
 
+def _trace(values: flags.FlagValues) -> None:
+    flags.DEFINE_string(
+        "state_dir", None, "The folder of Loader.save.", required=True, flag_values=values
+    )
+    flags.DEFINE_integer(
+        "step", None, "The batch, from 0.", lower_bound=0, required=True, flag_values=values
+    )
+
+
+def _lanes(values: flags.FlagValues) -> None:
+    flags.DEFINE_integer(
+        "lanes", 1, "The run's lanes, to check that the files suit them.", 1, flag_values=values
+    )
+
+
 def _chosen_tasks(values: flags.FlagValues) -> None:
     flags.DEFINE_list(
         "tasks", [], "Names or regular expressions. Default: every task.", flag_values=values
@@ -161,7 +176,12 @@ COMMANDS = {
         "show", "Show decoded examples, and one packed row.", (_modules, _data, _rows, _show)
     ),
     "inspect": Command(
-        "inspect", "Report shares, lengths, padding and faults.", (_modules, _data, _rows, _inspect)
+        "inspect",
+        "Report shares, lengths, padding and faults.",
+        (_modules, _data, _rows, _inspect, _lanes),
+    ),
+    "trace": Command(
+        "trace", "Show the files and lines of a saved run's batch.", (_modules, _trace)
     ),
     "cache": Command(
         "cache", "Tokenize tasks once, into a cache.", (_modules, _chosen_tasks, _cache)

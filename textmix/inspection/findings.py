@@ -5,6 +5,7 @@ from typing import Any
 
 from textmix.inspection.tables import number, percent
 from textmix.inspection.text import printable
+from textmix.reading import sharding
 
 MANY_EPOCHS, HEAVY_CUT, MANY_UNKNOWN, MOST_DROPPED = 4, 0.1, 0.01, 0.5
 _NAMED = 5
@@ -37,6 +38,9 @@ _KINDS = {
     ),
     "dropped": ("Filters drop most examples", "Check that the filters do what you mean."),
     "malformed": ("Bad records are skipped", 'Read with on_error="raise" to see the first.'),
+    "few_files": ("Too few files for the lanes", sharding.REMEDY),
+    "uneven_files": ("Files too uneven for the lanes", sharding.REMEDY),
+    "large_files": ("Very large compressed files", sharding.REMEDY),
     "loop": (
         "Steps that run per example",
         "To make one fast, keep to element-wise string and number ops on scalars, write it for "
@@ -76,6 +80,8 @@ def _faults(task: Mapping[str, Any], planned: bool) -> Iterator[tuple[str, float
             yield f"eos_{each['eos']}", 1, key
         if (unknown := each["unknown"] or 0) > MANY_UNKNOWN:
             yield "unknown", unknown, f"{percent(unknown, rough)} of {key}"
+    for kind, details in task["lanes"].items():
+        yield kind, task["example_share"], details
     for step in task["steps"]:
         if kind := step["per_example"]:
             yield kind, task["example_share"], "" if kind == "source" else step["step"]

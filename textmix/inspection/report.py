@@ -20,6 +20,7 @@ from textmix.inspection.schedule import Schedule
 from textmix.planning import checks, mixture_plan
 from textmix.providers import batches
 from textmix.providers.mixture import Mixture
+from textmix.reading import sharding
 
 DEFAULT_LENGTH = 512
 _SIDES = {
@@ -110,6 +111,7 @@ def inspect(
     sample_size: int | None = None,
     seed: int = 0,
     use_cached: bool = False,
+    lanes: int = 1,
 ) -> dict[str, Any]:
     """Returns the report. The arguments are the flags of `textmix inspect`."""
     provider = base.find(name)
@@ -158,6 +160,11 @@ def inspect(
             if examples and not np.isnan(total)
             else None,
         }
+    for task, entry in zip(present, entries, strict=True):
+        listing = (
+            task.source._listing(split) if hasattr(task, "source") and not use_cached else None
+        )
+        entry["lanes"] = dict(sharding.concerns(listing, lanes)) if listing else {}
     entries.sort(key=lambda entry: -entry["example_share"])
     sampled = any(not task.whole for task in tasks)
     pairs = list(zip(tasks, shares, strict=True))

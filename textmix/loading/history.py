@@ -69,6 +69,23 @@ class History:
             for key in sorted(self.marks.keys() - {(phase.number, step)})[1::2]:
                 del self.marks[key]
 
+    def take_marks(self, other: "History") -> None:
+        """Keeps the positions that another history has of the same phases of the same run."""
+        ours, theirs = self.run, other.run
+        orders = all(ours.orders.get(key, order) == order for key, order in theirs.orders.items())
+        if not orders or (ours.numbered, ours.request.order) != (
+            theirs.numbered,
+            theirs.request.order,
+        ):
+            return
+        ends = [phase.step for phase in self.phases[1:]] + [math.inf]
+        for phase, end in zip(self.phases, ends, strict=True):
+            if any(vars(phase) == vars(each) for each in other.phases):
+                for own, found in ((self.marks, other.marks), (self.restored, other.restored)):
+                    own |= {k: v for k, v in found.items() if k[0] == phase.number and k[1] <= end}
+        for key in list(self.restored)[_MARKS:]:
+            del self.restored[key]
+
     def _known(self, phase: Phase, lane: int) -> dict[int, LaneState]:
         found = (self.marks | self.restored).items()
         return {at: each[lane] for (n, at), each in found if n == phase.number and lane in each}

@@ -297,8 +297,9 @@ class Loader:
                 "order_version": run.request.order.version,
                 "orders": dict(run.orders),
                 "phases": phases,
+                "converter": settings.converter_arguments(run.converter),
             }
-        return json.loads(json.dumps(state | {"lanes": self._states(now)}))
+        return json.loads(json.dumps(state | {"lanes": self._states(now)}, default=int))
 
     def set_state(
         self,
@@ -322,6 +323,7 @@ class Loader:
             found = restoring.restored(
                 saved, self._fresh, self._given, *lanes, ignore, allow_changes
             )
+            found.history.take_marks(self._now.history)
             self._go_to(self._position(*found))
 
     def save(self, directory: files.PathLike) -> None:

@@ -1,5 +1,6 @@
 """The settings that a state records, and how they may differ when it is restored."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from textmix.providers import batches
 
 Settings = Mapping[str, Any]
 _IGNORABLE = {"data", "preprocessors", "features", "feature_converter", "location"}
+_CONVERTER_OPTIONS = ("bos_id", "loss_on_targets_only", "mask_id")
 _SHAPES = ("name", "batch_size", "sequence_length")
 _OF_TASKS = ("data of ", "preprocessors of ", "features of ", "lengths of ")
 
@@ -24,6 +26,15 @@ def of_converter(converter: FeatureConverter | None) -> Any:
     options = {name: getattr(converter, name) for name in names if hasattr(converter, name)}
     known = options if batches.is_ready_converter(converter) else converter
     return f"{type(converter).__name__} {fingerprints.digest(known)[:8]}"
+
+
+def converter_arguments(converter: Any) -> dict[str, Any] | None:
+    """Returns what makes one of textmix's converters again, as plain data."""
+    if converter is None or not batches.is_ready_converter(converter):
+        return None
+    names = [name for name in _CONVERTER_OPTIONS if hasattr(converter, f"_{name}")]
+    packing = converter._packing and dataclasses.asdict(converter._packing)
+    return {"pack": packing or converter.pack, **{n: getattr(converter, f"_{n}") for n in names}}
 
 
 def definition(settings: Settings) -> dict[str, Any]:

@@ -24,15 +24,24 @@ def write(directory: files.PathLike, state: Mapping[str, Any], lanes: range, tot
     files.write(files.join(directory, name), json.dumps(state, separators=(",", ":")).encode())
 
 
-def read(directory: files.PathLike, lanes: range, step: int | None) -> list[Any]:
-    """Returns the states for some lanes, of the complete save that was written last."""
+def _complete(directory: files.PathLike) -> dict[tuple[int, int], dict[int, tuple[int, str]]]:
+    """Returns the time and the file of each lane, for each complete save by step and lanes."""
     saves: dict[tuple[int, int], dict[int, tuple[int, str]]] = collections.defaultdict(dict)
     for path in files.list_files(files.join(glob.escape(str(directory)), "loader-step-*.json")):
         if match := _NAME.fullmatch(path.rpartition("/")[2]):
             at, first, last, total, written = map(int, match.groups())
             for lane in range(first, min(last, total - 1) + 1):
                 saves[at, total][lane] = max(saves[at, total].get(lane, (0, "")), (written, path))
-    whole = {key: found for key, found in saves.items() if len(found) == key[1]}
+    return {key: found for key, found in saves.items() if len(found) == key[1]}
+
+
+def complete_steps(directory: files.PathLike) -> list[int]:
+    return sorted({step for step, _ in _complete(directory)})
+
+
+def read(directory: files.PathLike, lanes: range, step: int | None) -> list[Any]:
+    """Returns the states for some lanes, of the complete save that was written last."""
+    whole = _complete(directory)
     if not (wanted := [found for key, found in whole.items() if step in (None, key[0])]):
         steps = sorted({at for at, _ in whole})
         raise NoSave(

@@ -6,7 +6,7 @@ from typing import Literal
 from textmix.engine.errors import TextmixError, check_positive, choices
 
 STRATEGIES = ("best_fit", "in_order", "concat")
-_OVERFLOWS = ("truncate", "split", "drop", "error")
+OVERFLOWS = ("truncate", "split", "drop", "error")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Packing:
     def __post_init__(self) -> None:
         for name, value, known in [
             ("strategy", self.strategy, STRATEGIES),
-            ("overflow", self.overflow, _OVERFLOWS),
+            ("overflow", self.overflow, OVERFLOWS),
         ]:
             if value not in known:
                 raise TextmixError(f"Unknown {name} {value!r}. {choices(value, known, 'options')}")

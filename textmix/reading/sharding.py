@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -24,6 +24,11 @@ _MANY_FILES = 256  # unless it has this many files.
 _UNITS_PER_LANE = 64  # With fewer, lanes share the chunks of a small split,
 _MAX_STRIPES = 8  # but only so many share one, as a thin stripe costs as much as a thick one.
 _KEPT_EPOCHS = 16
+_LARGE_CHUNK = 4 << 30
+REMEDY = (
+    "Write the data as more files of about equal size, at least one for each lane and each under "
+    "1 GiB, or store it uncompressed, or cache the task."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,6 +181,31 @@ def _stripes(sizes: np.ndarray, lanes: int, small: bool) -> np.ndarray:
     return stripes
 
 
+def _wholes(listing: Listing) -> tuple[np.ndarray, np.ndarray]:
+    """Returns where each run of chunks that is best read together starts, and the runs' sizes."""
+    chunks, small = listing.chunks, is_small(listing)
+    joined = [
+        not small and after.spooled and before.spooled and after.group == before.group
+        for before, after in itertools.pairwise(chunks)
+    ]
+    edges = np.flatnonzero([True, *np.logical_not(joined), True][: len(chunks) + 1])
+    return edges, np.diff(columns.offsets_of(np.array([c.size for c in chunks], int))[edges])
+
+
+def concerns(listing: Listing, lanes: int) -> Iterator[tuple[str, str]]:
+    """Yields the kind and the details of each way in which a split's files suit lanes badly."""
+    if is_small(listing) or not len(sizes := _wholes(listing)[1]):
+        return
+    if len(sizes) < lanes:
+        most = _stripes(sizes, lanes, False).max()
+        yield "few_files", f"{len(sizes)} files for {lanes} lanes, so up to {most} unpack each"
+    elif (ratio := sizes.max() * lanes / sizes.sum()) > 2:
+        yield "uneven_files", f"the largest file is {ratio:.1f} times a lane's share of an epoch"
+    if sizes.max() > _LARGE_CHUNK:
+        size = f"about {sizes.max() >> 30} GiB"
+        yield "large_files", f"a file of {size} is read in order, and from its start at a restore"
+
+
 class ChunkDeal:
     """A `Deal` of a split's chunks.
 
@@ -183,26 +213,14 @@ class ChunkDeal:
     """
 
     def __init__(self, listing: Listing, lanes: int, seed: int):
-        chunks, small = listing.chunks, is_small(listing)
-        if listing.nondeterminism and len(chunks) < lanes > 1:
+        if listing.nondeterminism and len(listing.chunks) < lanes > 1:
             reason = listing.nondeterminism[0]
             raise TextmixError(f"Cannot cut a file into shards, as its reader {reason}")
-        joined = [
-            not small and after.spooled and before.spooled and after.group == before.group
-            for before, after in itertools.pairwise(chunks)
-        ]
-        self._edges = np.flatnonzero([True, *np.logical_not(joined), True][: len(chunks) + 1])
-        sizes = np.diff(columns.offsets_of(np.array([c.size for c in chunks], int))[self._edges])
-        self._stripes = _stripes(sizes, lanes, small)
+        self._edges, sizes = _wholes(listing)
+        self._stripes = _stripes(sizes, lanes, is_small(listing))
         self._wholes = np.repeat(np.arange(len(sizes)), self._stripes)
         self._stripe = columns.positions(self._stripes)
-        self.unit_sizes = (sizes // self._stripes)[self._wholes]
-        self._deal = Deal(self.unit_sizes, lanes, seed, self._wholes)
-
-    @property
-    def most_sharers(self) -> int:
-        """The most lanes that read one chunk."""
-        return int(self._stripes.max(initial=1))
+        self._deal = Deal((sizes // self._stripes)[self._wholes], lanes, seed, self._wholes)
 
     def parts(self, lane: int, epoch: int) -> list[Part]:
         """Returns what a lane reads in an epoch, in the order of the split."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from absl import logging
 
 from textmix import files
 from textmix.engine import blocks, columns, seeds, specs, streams, threads
@@ -26,7 +27,7 @@ from textmix.reading.sharding import Part
 
 RECORD_BITS = 36  # A place is a chunk's number, then that of a line or row within the chunk.
 _SMALL_BYTES = 4 << 20  # Larger parts are not read to see whether their epochs are tiny.
-_LOADED_BYTES = 2 << 20  # A split up to this size is held in memory, however small its share.
+_LOADED_BYTES = 2 << 20, 16 << 20  # A split is held in memory up to a size that follows its share.
 _SKIPS_ALLOWED = 100  # The share of bad records is judged only past this many.
 
 
@@ -164,7 +165,7 @@ class _Loaded:
                 found = _interleaved(self._listing, every, self._request, 0, None)
                 nothing = Block.of(specs.empty(self._listing.spec))
                 block = blocks.concatenate([nothing, *(block for block, _ in found)])
-                if block.data.nbytes > 16 << 20:
+                if block.data.nbytes > _LOADED_BYTES[1]:
                     batch = pa.record_batch([block.data], ["record"])
                     block = block.with_data(spooling.mapped(iter([batch]))[0].column(0))
                 self._block = block
@@ -211,17 +212,25 @@ def _by_range(listing: Listing, request: ReadRequest) -> EpochPlanner:
     return _streamed(listing, parts_of, request, dealt=True)
 
 
+def _warn(listing: Listing, request: ReadRequest) -> None:
+    for _, details in (
+        sharding.concerns(listing, request.shard.num_shards) if request.shuffle else ()
+    ):
+        logging.warning("%s%s. %s", request.label, details, sharding.REMEDY)
+
+
 def source_epochs(listing: Listing, request: ReadRequest) -> EpochPlanner:
     """Returns the epochs of a request's lane."""
     lanes, finite = request.shard.num_shards, request.epochs is not None
     if request.order.version == 1:
         return parts_epochs(listing, format1.deal(listing, request.shard), request)
+    request.once((id(listing), lanes, "concerns"), lambda: _warn(listing, request))
     small, keeps_neighbours = sharding.is_small(listing), request.order.in_file_order
     if small and lanes > 1 and (keeps_neighbours or (finite and not request.shuffle)):
         return _by_range(listing, request)
     # Hosts that read finite datasets count on shards of equal size, to make as many steps.
     needs_even = lanes > 1 and finite and not request.host.is_loader
-    fits = listing.size <= max(_LOADED_BYTES, min(16 << 20, (64 << 20) * request.order_share))
+    fits = listing.size <= np.clip((64 << 20) * request.order_share, *_LOADED_BYTES)
     if small and not keeps_neighbours and (request.shuffle or lanes > 1) and (fits or needs_even):
         return _by_record(listing, request)
     if lanes == 1:
