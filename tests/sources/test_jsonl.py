@@ -72,9 +72,9 @@ def test_an_odd_first_record_is_the_one_that_is_blamed(write, read):
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-def test_a_json_document_is_refused(write, read, indent):
-    with pytest.raises(TextmixError, match=r"line 1: .*object a line"):
-        read(JsonlDataSource(write(json.dumps([{"a": 1}, {"a": 2}], indent=indent))))
+def test_a_json_array_gives_its_objects(write, read, indent):
+    rows = [{"text": "a"}, {"text": "b"}]
+    assert read(JsonlDataSource(write(json.dumps(rows, indent=indent)))) == rows
 
 
 def test_nesting_is_read_up_to_the_limit(write, read):

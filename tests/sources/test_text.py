@@ -195,4 +195,4 @@ def test_a_large_archive_still_counts_and_locates_its_records(
     assert skipped(source) == 1
     *others, last = source._listing("train").chunks
     assert others
-    assert last.locate(last.counted - 1).endswith(f"a.gz, line {502 + bool(kind[1])}")
+    assert str(last.locate(last.counted - 1)).endswith(f"a.gz, line {502 + bool(kind[1])}")

@@ -24,6 +24,7 @@ from textmix.engine.reports import Reporter
 from textmix.engine.requests import ReadRequest
 from textmix.reading import sharding, splits
 from textmix.reading.chunks import Listing
+from textmix.reading.epochs import EpochPlanner
 
 _JOB_BYTES = 16 << 20
 _MAX_JOBS = 4096
@@ -117,7 +118,11 @@ def _source(
     if found is None or len(found.chunks) != total:
         raise TextmixError(f"{request.label}this worker sees other source files than the launcher.")
     parts = [sharding.Part(chunk) for chunk in range(start, stop)]
-    return Pipeline.of(lambda each: splits.parts_epochs(found, parts, each), request)
+
+    def read(each: ReadRequest) -> EpochPlanner:
+        return splits.parts_epochs(found.narrowed(each.wanted.demand), parts, each)
+
+    return Pipeline.of(read, request, task.source._epochs)
 
 
 def run(

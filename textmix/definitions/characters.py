@@ -12,6 +12,7 @@ from textmix.definitions.protocols import TaskDefinition
 from textmix.engine import columns, dtypes, specs
 from textmix.engine.blocks import Block
 from textmix.engine.compiled import compiled
+from textmix.engine.demand import FieldUse, paths
 from textmix.engine.plans import Schema, Step
 from textmix.engine.requests import ReadRequest
 from textmix.preprocessors import tokens
@@ -64,7 +65,10 @@ class Characters:
                 counter.update(found)
             return block
 
-        return Step("count characters", schema, run)
+        # Until the output features are made, the steps after a cache may read any field.
+        made = paths(schema.spec, self._outputs)
+        use = FieldUse(made, list(names.values())) if made or counter is self._early else None
+        return Step("count characters", schema, run, use=use)
 
     def through(
         self, pipeline: Pipeline, steps: list[Preprocessor], request: ReadRequest

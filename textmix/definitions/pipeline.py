@@ -7,16 +7,16 @@ Any other gets a real dataset for each epoch, in the source's order and before t
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from textmix import tfdata
 from textmix.engine import seeds
+from textmix.engine.demand import Demand, paths
 from textmix.engine.errors import TextmixError
 from textmix.engine.functions import function_name
 from textmix.engine.lazy import tf
-from textmix.engine.plans import Plan, Schema, Transform, describe
+from textmix.engine.plans import Plan, Schema, Step, Transform, describe
 from textmix.engine.requests import ReadRequest
 from textmix.preprocessors import roles
 from textmix.reading import epochs
@@ -36,6 +36,18 @@ class Preprocessor:
         return function_name(self.function)
 
 
+Reader = Callable[[ReadRequest], EpochPlanner]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Origin:
+    """What reads a pipeline's source, what reads the whole split, and what was asked of them."""
+
+    read: Reader
+    read_whole: Reader
+    request: ReadRequest
+
+
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
     """A source and the preprocessors so far.
@@ -44,7 +56,7 @@ class Pipeline:
       source: Reads an epoch, through the last step that needs a real dataset.
       schema: That of the examples after `transforms`.
       transforms: The block steps after `source`.
-      in_file_order: Gives `source` anew, for a step that may depend on the order in a file.
+      origin: Gives `source` anew for another request, if it is read in blocks.
       shuffled: Whether `source` has done all the shuffling.
       row_bytes: The size to which `transforms` make a row grow, if they fetch its data.
       staged: The preprocessors that need a real dataset.
@@ -54,18 +66,63 @@ class Pipeline:
     source: EpochPlanner
     schema: Schema
     transforms: tuple[Transform, ...] = ()
-    in_file_order: Callable[[], EpochPlanner] | None = None
+    origin: _Origin | None = None
     shuffled: bool = False
     row_bytes: float = 1.0
     staged: tuple[Preprocessor, ...] = ()
     makers: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, make: Callable[[ReadRequest], EpochPlanner], request: ReadRequest) -> Pipeline:
-        source = make(request)
+    def of(cls, read: Reader, request: ReadRequest, whole: Reader | None = None) -> Pipeline:
+        """Starts a pipeline. If `read` gives only a part of the split, `whole` gives all of it."""
+        source = read(request)
         first = source(0)
-        again = functools.partial(make, request.ordered(in_file_order=True))
-        return cls(source, first.schema, in_file_order=None if first.per_example else again)
+        origin = None if first.per_example else _Origin(read, whole or read, request)
+        return cls(source, first.schema, origin=origin)
+
+    def narrowed(
+        self, in_file_order: bool = False, reads_all: bool = False, shows_all: bool = False
+    ) -> Pipeline:
+        """Returns the pipeline with a source and steps that make only the fields that are needed.
+
+        Args:
+          in_file_order: Whether what follows may depend on the order within a file.
+          reads_all: Whether what follows may read any field, and not just the output features.
+          shows_all: Whether someone looks at every field after every step.
+        """
+        specs = [self.source(0).schema.spec, *(each.schema.spec for each in self.transforms)]
+        read = paths(specs[-1]) if reads_all else paths(specs[-1], self.schema.roles)
+        demand, steps = Demand(read, paths(specs[-1])), []
+        for index, step in reversed(list(enumerate(self.transforms))):
+            before, after = specs[index : index + 2]
+            if isinstance(step, Step) and step.narrowed:
+                step = step.narrowed(demand)
+            else:
+                demand = demand.from_columns(after)
+            use = step.use if isinstance(step, Step) else None
+            demand = use.before(demand, before) if use else Demand(paths(before))
+            demand = dataclasses.replace(demand, kept=paths(before)) if shows_all else demand
+            steps.append(step)
+        source = self.source
+        if self.origin:
+            request = self.origin.request.wanting(demand=demand)
+            if in_file_order and request.shuffle:
+                request = request.ordered(in_file_order=True)
+            source = self.origin.read(request)
+        return dataclasses.replace(self, source=source, transforms=tuple(steps[::-1]))
+
+    def _sample(self, transforms: Sequence[Transform]) -> Plan:
+        """Returns the split's first examples, which are the same for every shard and seed."""
+        pipeline = self.then(*transforms)
+        if origin := self.origin:
+            given = origin.request
+            request = ReadRequest(given.split, task=given.task).hosted(memo=given.host.memo)
+            request = dataclasses.replace(request, sequence_length=given.sequence_length)
+            pipeline = dataclasses.replace(
+                pipeline, origin=_Origin(origin.read_whole, origin.read_whole, request)
+            )
+        pipeline = pipeline.narrowed()
+        return extending.in_small_blocks(pipeline.source(0)).then(*pipeline.transforms)
 
     def then(self, *transforms: Transform) -> Pipeline:
         schema = transforms[-1].schema if transforms else self.schema
@@ -75,10 +132,12 @@ class Pipeline:
         return dataclasses.replace(self, schema=roles.with_roles(self.schema, features))
 
     def _staged(self, step: Preprocessor, request: ReadRequest) -> Pipeline:
-        source = self.in_file_order() if self.in_file_order else self.source
+        before = self.narrowed(in_file_order=True, reads_all=True)
 
         def upstream(epoch: int) -> Plan:
-            return dataclasses.replace(source(epoch).then(*self.transforms), schema=self.schema)
+            return dataclasses.replace(
+                before.source(epoch).then(*before.transforms), schema=self.schema
+            )
 
         after = tfdata.tf_dataset.stage_epochs(
             upstream, step.function, request, step.name, step.index
@@ -88,7 +147,7 @@ class Pipeline:
     def _recorded(self, step: Preprocessor, request: ReadRequest) -> Sequence[Transform] | None:
         def record() -> Sequence[Transform] | None:
             with seeds.map_seed_manager(seeds.derive(request.seed, step.index)):
-                return extending.record(step.function, self.schema)
+                return extending.record(step.function, self.schema, self._sample)
 
         return request.once(
             (request.task, request.seed, request.wanted.lengths_only, step.index), record
@@ -108,8 +167,9 @@ class Pipeline:
         return dataclasses.replace(after, makers={**self.makers, **changed})
 
     def plan(self, request: ReadRequest) -> Plan:
-        source = self.source if self.shuffled else epochs.shuffled(self.source, request)
-        plan = epochs.repeated(source, request, self.row_bytes).then(*self.transforms)
+        own = self.narrowed()
+        source = own.source if self.shuffled else epochs.shuffled(own.source, request)
+        plan = epochs.repeated(source, request, self.row_bytes).then(*own.transforms)
         return dataclasses.replace(plan, schema=self.schema)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from textmix.engine import specs, threads
 from textmix.engine.blocks import PLACE, TASK, Block, Count
+from textmix.engine.demand import Demand, FieldUse
 from textmix.engine.errors import EmptyStreamError, TextmixError, choices
 from textmix.engine.lazy import tf
 from textmix.engine.streams import Opener, State, Stream, closed_at_exit
@@ -73,6 +74,9 @@ class Step:
       per_example: Whether it loops over the examples, which is slow.
       nondeterminism: Why it may give another result when run again, if it may.
       graph: The same work in TensorFlow alone, for remote workers, if there is such a form.
+      python: Whether it runs a user's Python code, and so holds the interpreter lock.
+      use: What it does with each field. With None, it reads them all.
+      narrowed: Gives the step anew for a demand on its result, if it can spare work.
     """
 
     name: str
@@ -81,6 +85,9 @@ class Step:
     per_example: bool = False
     nondeterminism: str | None = None
     graph: Callable[[tf.data.Dataset], tf.data.Dataset] | None = None
+    python: bool = False
+    use: FieldUse | None = None
+    narrowed: Callable[[Demand], Step] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -239,4 +246,5 @@ def select(schema: Schema, keys: Sequence[str]) -> Step:
         schema.with_spec({key: schema.spec[key] for key in keys}),
         lambda block: block.with_features({key: block[key] for key in keys}),
         graph=lambda dataset: dataset.map(lambda example: {key: example[key] for key in keys}),
+        use=FieldUse(),
     )

@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
 from textmix.engine.functions import unwrapped
-from textmix.engine.plans import Schema, Transform
+from textmix.engine.plans import Plan, Schema, Transform
 
 F = TypeVar("F", bound=Callable[..., Any])
+# Gives the plan of a split's first examples, in small blocks, through some further steps.
+Sampler = Callable[[Sequence[Transform]], Plan]
 
 
 class NeedsData(BaseException):
@@ -17,13 +19,15 @@ class NeedsData(BaseException):
 
 
 class Recorder:
-    """The steps so far, and the schema of the examples after them."""
+    """The steps so far, the schema of the examples after them, and a sample of those before."""
 
-    def __init__(self, schema: Schema, transforms: Sequence[Transform] = ()):
-        self.schema, self.transforms = schema, tuple(transforms)
+    def __init__(
+        self, schema: Schema, transforms: Sequence[Transform] = (), sampler: Sampler | None = None
+    ):
+        self.schema, self.transforms, self.sampler = schema, tuple(transforms), sampler
 
     def then(self, *transforms: Transform) -> Self:
-        return type(self)(transforms[-1].schema, (*self.transforms, *transforms))
+        return type(self)(transforms[-1].schema, (*self.transforms, *transforms), self.sampler)
 
 
 def gives_steps(preprocessor: F) -> F:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from textmix.engine import seeds, streams
+from textmix.engine.demand import Demand
 from textmix.engine.errors import TextmixError, check_positive
 from textmix.engine.plans import Plan
 from textmix.engine.shards import WHOLE, ShardInfo
@@ -25,6 +26,7 @@ class Wanted:
       lengths_only: Whether only lengths matter, so that a cache's tokens need not be read.
       cut_feature: The feature whose long examples the packer cuts into pieces, if it does.
       cut_early: Whether they are cut before mixing, so that a long document is shared out evenly.
+      demand: What the task's steps need of the source's records. With None, they read it all.
     """
 
     trims: bool = True
@@ -33,6 +35,7 @@ class Wanted:
     lengths_only: bool = False
     cut_feature: str | None = None
     cut_early: bool = False
+    demand: Demand | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import importlib
 import io
+import marshal
 import os
 import pickle
+import types
 from typing import Any
 
 import cloudpickle
@@ -30,8 +32,11 @@ def _global_flags() -> flags.FlagValues:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """absl refuses to pickle its flags, so they stand for the worker's own."""
-        return (_global_flags, ()) if value is flags.FLAGS else super().reducer_override(value)
+        if value is flags.FLAGS:  # absl refuses to pickle them, so they stand for the worker's own.
+            return _global_flags, ()
+        if isinstance(value, types.CodeType):  # cloudpickle drops the file that tracebacks name.
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 def dumps(value: Any) -> bytes:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from textmix.engine import columns, dtypes, specs
 from textmix.engine.blocks import Block, Count
+from textmix.engine.demand import FieldUse
 from textmix.engine.errors import TextmixError, check_positive
 from textmix.engine.plans import Schema, Step
 
@@ -121,4 +122,10 @@ def trim_step(
 
         return example | {key: example[key][tuple(map(span, limits[key]))] for key in limits}
 
-    return Step("trim", schema.with_spec(spec), run, graph=lambda dataset: dataset.map(in_graph))
+    return Step(
+        "trim",
+        schema.with_spec(spec),
+        run,
+        graph=lambda dataset: dataset.map(in_graph),
+        use=FieldUse(limits),
+    )

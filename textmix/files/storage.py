@@ -17,6 +17,7 @@ from textmix.engine.errors import TextmixError, check_positive, choices
 # About how much of a file is parsed at a time. It decides the order of shuffled data, so a change
 # needs a new version of the loader's state.
 PIECE_BYTES = 256 << 10
+SAMPLE_BYTES = 16 << 10  # How much is fetched at a time to see how a file starts.
 MAX_RECORD_BYTES = 64 << 20
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB."
 _MAX_CHUNKS = 100_000
@@ -100,28 +101,29 @@ class Storage:
         """Returns about how large a file is once unpacked."""
         return file.size * (_TYPICAL_RATIO if self.compression(file) else 1)
 
-    def parts(self, file: files.File, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-        """Yields the unpacked bytes, `PIECE_BYTES` at a time. Only plain files take a range."""
-        fetch = self.buffer_size or PIECE_BYTES * (
-            _REMOTE_PIECES if files.is_remote(file.path) else 1
-        )
+    def parts(
+        self, file: files.File, start: int = 0, stop: int | None = None, size: int | None = None
+    ) -> Iterator[bytes]:
+        """Yields the unpacked bytes, a piece or `size` at a time. Only plain files take a range."""
+        pieces = _REMOTE_PIECES if files.is_remote(file.path) else 1
+        fetch, size = size or self.buffer_size or PIECE_BYTES * pieces, size or PIECE_BYTES
         if compression := self.compression(file):
-            yield from _unpacked(file, compression, min(fetch, file.size + 1))
+            yield from _unpacked(file, compression, min(fetch, file.size + 1), size)
             return
         stop = file.size if stop is None else stop
-        fetch = math.ceil(fetch / PIECE_BYTES) * PIECE_BYTES
+        fetch = math.ceil(fetch / size) * size
         for position in range(start, min(stop, file.size), fetch):
             data = read(file, position, min(position + fetch, stop))
-            for offset in range(0, len(data), PIECE_BYTES):
-                yield data[offset : offset + PIECE_BYTES]
+            for offset in range(0, len(data), size):
+                yield data[offset : offset + size]
 
 
-def _unpacked(file: files.File, compression: str, fetch: int) -> Iterator[bytes]:
+def _unpacked(file: files.File, compression: str, fetch: int, size: int) -> Iterator[bytes]:
     packed = io.BufferedReader(Reader(file), fetch)
     codec = "gzip" if compression == "zlib" else compression  # Arrow's gzip reads both.
     try:
         with lzma.open(packed) if codec == "xz" else pa.CompressedInputStream(packed, codec) as out:
-            while part := out.read(PIECE_BYTES):
+            while part := out.read(size):
                 yield part
     except (OSError, EOFError, lzma.LZMAError) as error:
         raise TextmixError(

@@ -2,14 +2,14 @@
 
 import collections
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
+from textmix.engine.demand import Path
 from textmix.engine.errors import TextmixError, choices
 from textmix.formats import tables
-from textmix.formats.tables import Path
 
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false"}
 _KINDS |= {int: "a number", float: "a number"}
@@ -108,25 +108,54 @@ def plain(kind: pa.DataType) -> Any:
     return next(python for python, arrow in _DECLARABLE.items() if arrow == kind)
 
 
-def conform(value: Any, shape: Any, name: str = "") -> Any:
-    """Returns the parts of a value that a shape from `plain` has, or raises a `Fault`."""
+def as_text(value: Any) -> Any:
+    """Returns a value for a field whose stated type is `str`, with numbers written as text."""
+    if isinstance(value, list):
+        return list(map(as_text, value))
+    return json.dumps(value) if isinstance(value, int | float) else value
+
+
+def conform(value: Any, shape: Any, optional: Collection[Path] = (), path: Path = ()) -> Any:
+    """Returns the parts of a value that a shape from `plain` has, or raises a `Fault`.
+
+    A value of an `optional` field that does not fit becomes JSON text, or else None.
+    """
+    try:
+        return _conformed(value, shape, optional, path)
+    except Fault:
+        if not _is_optional(shape, optional, path):
+            raise
+    if value is not None:
+        tables.warn_of_mixed(".".join(path))
+    return json.dumps(value).encode() if shape is str and value is not None else None
+
+
+def _is_optional(shape: Any, optional: Collection[Path], path: Path) -> bool:
+    if isinstance(shape, dict):
+        return all(_is_optional(inner, optional, (*path, key)) for key, inner in shape.items())
+    return _is_optional(shape[0], optional, path) if isinstance(shape, list) else path in optional
+
+
+def _conformed(value: Any, shape: Any, optional: Collection[Path], path: Path) -> Any:
     wanted, found = shape if isinstance(shape, type) else type(shape), type(value)
+    name = ".".join(path)
     if value is None:
-        raise Fault(f"the field {name!r} is null. {tables.UNSELECT}")
+        raise Fault(f"the field {name!r} is null. {tables.FILL}")
     if _KINDS[found] != _KINDS[wanted]:
         raise Fault(
-            f"the field {name!r} holds {_KINDS[found]}, where {_KINDS[wanted]} is expected. "
-            f"Give it one type in all records. {tables.UNSELECT}"
+            f"the field {name!r} holds {_KINDS[found]}, where {_KINDS[wanted]} is expected. Give "
+            f"it one type in all records, or read numbers as text with fields={{{name!r}: str}}."
         )
     if wanted is list:
-        return [conform(item, shape[0], name) for item in value]
+        return [conform(item, shape[0], optional, path) for item in value]
     if wanted is dict:
-        prefix = f"{name}." if name else ""
-        for key in shape:
-            if key not in value:
+        for key, inner in shape.items():
+            if key not in value and not _is_optional(inner, optional, (*path, key)):
                 hint = choices(key, list(value)[:100], "fields there")
-                raise Fault(f"the field {prefix + key!r} is missing. {hint} {tables.UNSELECT}")
-        return {key: conform(value[key], inner, prefix + key) for key, inner in shape.items()}
+                raise Fault(
+                    f"the field {'.'.join((*path, key))!r} is missing. {hint} {tables.FILL}"
+                )
+        return {k: conform(value.get(k), s, optional, (*path, k)) for k, s in shape.items()}
     if wanted is int and (found is float or not -(2**63) <= value < 2**63):
         raise Fault(
             f"the field {name!r} holds {value!r:.40}, where a whole number of 64 bits is "

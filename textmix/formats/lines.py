@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +24,7 @@ _SLACK = 16 << 10  # Read past a range, in the hope that its last line ends ther
 _COUNTED_BYTES = 256 << 20  # A mere warning does not count the lines of more than this.
 
 
-@dataclasses.dataclass(frozen=True)
-class Parsed:
+class Parsed(NamedTuple):
     """The records of a block. Lines are counted from the block's first, which is 0.
 
     Attributes:
@@ -94,9 +94,9 @@ class TextFile:
     def is_seekable(self) -> bool:
         return not self.storage.compression(self.file) and decoding.is_seekable(self.encoding)
 
-    def stream(self) -> Iterator[bytes]:
-        """Yields all the text as UTF-8, cut anywhere."""
-        parts = self.storage.parts(self.file)
+    def stream(self, size: int | None = None) -> Iterator[bytes]:
+        """Yields all the text as UTF-8, cut anywhere. `size` is as in `Storage.parts`."""
+        parts = self.storage.parts(self.file, size=size)
         head = next(parts, b"")
         decoding.check_head(self.file.path, head[:256], self.encoding)
         text = decoding.as_utf8(self.file.path, itertools.chain([head], parts), self.encoding)
@@ -104,12 +104,16 @@ class TextFile:
         yield from text
 
     @functools.cached_property
+    def head(self) -> bytes:
+        """The first bytes of a seekable file."""
+        return storage.read(self.file, 0, 256)
+
+    @functools.cached_property
     def _body(self) -> int:
         """Where the first record of a seekable file starts."""
-        head = storage.read(self.file, 0, 256)
-        decoding.check_head(self.file.path, head, self.encoding)
+        decoding.check_head(self.file.path, self.head, self.encoding)
         if not self.header:
-            return len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+            return len(codecs.BOM_UTF8) if self.head.startswith(codecs.BOM_UTF8) else 0
         left, position = self.header, 0
         for part in self.storage.parts(self.file):
             ends = np.flatnonzero(np.frombuffer(part, np.uint8) == 10)
@@ -141,27 +145,29 @@ class TextFile:
             yield from self.storage.parts(self.file, start, stop + _SLACK)
         yield from self.storage.parts(self.file, stop + _SLACK)
 
-    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+    def blocks(
+        self, start: int = 0, stop: int | None = None, size: int | None = None
+    ) -> Iterator[bytes]:
         """Yields UTF-8 lines that all end in LF: those of a byte range, or else all."""
         if stop is None:
-            parts = _after_lines(self.stream(), self.header)
+            parts = _after_lines(self.stream(size), self.header)
         else:
             parts = decoding.as_utf8(self.file.path, self._range(start, stop), self.encoding)
         held: list[bytes] = []
-        size = done = 0
+        length = done = 0
         for part in parts:
             cut = part.rfind(b"\n") + 1
-            if size + (part.find(b"\n") if cut else len(part)) > storage.MAX_RECORD_BYTES:
+            if length + (part.find(b"\n") if cut else len(part)) > storage.MAX_RECORD_BYTES:
                 raise TextmixError(
                     f"{self._where_block(start, stop, done)}: {storage.TOO_LARGE} Check that "
                     "lines end in LF or CRLF, or cut the text into shorter lines."
                 )
             if cut:
-                block, held, size, done = b"".join([*held, part[:cut]]), [], 0, done + 1
+                block, held, length, done = b"".join([*held, part[:cut]]), [], 0, done + 1
                 yield block
             held.append(part[cut:])
-            size += len(part) - cut
-        if size:
+            length += len(part) - cut
+        if length:
             last = b"".join([*held, b"\n"])
             if not (start or done) and last.find(b"\r", 0, -2) >= 0:
                 raise TextmixError(
@@ -201,9 +207,15 @@ def filled(pieces: Iterable[Piece]) -> Iterator[Piece]:
 
 
 def chunks(
-    texts: Sequence[TextFile], parser: Callable[[bytes], Parsed], bad: BadRecords
+    texts: Sequence[TextFile],
+    parser: Callable[[bytes], Parsed],
+    bad: BadRecords,
+    count: Callable[[bytes], int] = _count_lines,
 ) -> list[Chunk]:
-    """Cuts files that hold a record a line into chunks, without reading them."""
+    """Cuts files that hold a record a line into chunks, without reading them.
+
+    `count` gives the number of records in a block, if none of them is bad.
+    """
 
     def chunk(text: TextFile, start: int, stop: int | None, size: int) -> Chunk:
         blame = functools.partial(text.roughly_where if bad.skips else text.where, start)
@@ -221,7 +233,8 @@ def chunks(
             return filled(piece() for piece in unparsed())
 
         where = functools.partial(text.where, start)
-        return Chunk(read, size, where, group=text.file.path, unparsed=unparsed)
+        counter = None if bad.skips else lambda: map(count, text.blocks(start, stop))
+        return Chunk(read, size, where, group=text.file.path, unparsed=unparsed, counter=counter)
 
     step = PIECE_BYTES * storage.pieces_per_chunk([text.file for text in texts])
     found = []

@@ -1,11 +1,12 @@
-"""Cuts Parquet files into spans."""
+"""Cuts Parquet files into chunks of row groups."""
 
 import contextlib
 import dataclasses
 import functools
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,9 +15,14 @@ from textmix import files
 from textmix.engine.errors import TextmixError
 from textmix.files import storage
 from textmix.files.storage import PIECE_BYTES
+from textmix.formats import row_ranges, tables
+from textmix.formats.bad_records import BadRecords
 from textmix.formats.row_ranges import RowRange
+from textmix.formats.selection import Selection
 from textmix.reading import spooling
+from textmix.reading.chunks import Chunk
 
+_FOOTERS_AT_ONCE = 32
 _BATCH_ROWS = 2048  # Bounds a batch of values that a dictionary makes look small.
 
 
@@ -31,24 +37,39 @@ def _explained(file: files.File) -> Iterator[None]:
         ) from error
 
 
-@functools.lru_cache(256)
-def metadata(file: files.File) -> pq.FileMetaData:
-    with _explained(file):
-        return pq.read_metadata(storage.Reader(file))
-
-
-def schema(file: files.File) -> pa.Schema:
-    with _explained(file):
-        return metadata(file).schema.to_arrow_schema()
-
-
-@dataclasses.dataclass
-class _Run:
-    """Consecutive row groups of one file."""
+class ParquetFile(NamedTuple):
+    """A file with its footer."""
 
     file: files.File
     footer: pq.FileMetaData
-    names: Sequence[str]
+    schema: pa.Schema
+
+
+@functools.lru_cache(1 << 15)  # A task lists its files several times as it starts.
+def _open(file: files.File) -> ParquetFile:
+    with _explained(file):
+        footer = pq.read_metadata(storage.Reader(file))
+        return ParquetFile(file, footer, footer.schema.to_arrow_schema())
+
+
+def open_all(listed: Sequence[files.File]) -> list[ParquetFile]:
+    """Reads the footers in parallel. A job of the shared pool may call this, so it has its own."""
+    if len(listed) == 1:
+        return [_open(listed[0])]
+    with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
+        return list(pool.map(_open, listed))
+
+
+def _leaf_columns(footer: pq.FileMetaData, names: Sequence[str]) -> list[int]:
+    prefixes, schema = tuple(f"{name}." for name in names), footer.schema
+    return [i for i in range(len(schema)) if f"{schema.column(i).path}.".startswith(prefixes)]
+
+
+@dataclasses.dataclass
+class _RowGroups:
+    """Consecutive row groups of one file."""
+
+    opened: ParquetFile
     first: int
     groups: list[int] = dataclasses.field(default_factory=list)
     count: int = 0
@@ -58,56 +79,76 @@ class _Run:
     def piece_rows(self) -> int:
         return math.ceil(self.count * PIECE_BYTES / max(self.size, 1))
 
-    def read(self) -> Iterator[pa.RecordBatch]:
+    def _batches(self, names: Sequence[str], unit: str | None) -> Iterator[pa.RecordBatch]:
+        reader = pq.ParquetFile(
+            storage.Reader(self.opened.file),
+            metadata=self.opened.footer,
+            buffer_size=PIECE_BYTES * storage.pieces_per_chunk([self.opened.file]),
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit=unit,
+        )
+        rows = min(self.piece_rows, _BATCH_ROWS)
+        return reader.iter_batches(rows, self.groups, names, use_threads=False)
+
+    def read(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        file, footer, _ = self.opened
         if self.size > self.count * 2 * storage.MAX_RECORD_BYTES:
-            where = f"{self.file.path}, row {self.first + 1}"
+            where = f"{file.path}, row {self.first + 1}"
             raise TextmixError(f"{where}: {storage.TOO_LARGE} Cut it into smaller ones.")
-        with _explained(self.file):
-            reader = pq.ParquetFile(
-                storage.Reader(self.file),
-                metadata=self.footer,
-                buffer_size=PIECE_BYTES * storage.pieces_per_chunk([self.file]),
-                pre_buffer=False,
-                page_checksum_verification=True,
+        kinds = {footer.schema.column(i).physical_type for i in _leaf_columns(footer, names)}
+        with _explained(file):
+            found = self._batches(names, None)
+            if "INT96" in kinds:
+                found = map(_with_right_dates, found, self._batches(names, "us"))
+            yield from found
+
+    def ranges(self, names: Sequence[str], spools: bool) -> list[RowRange]:
+        """A row group can only be read from its start, so one that is cut up must be spooled."""
+        path, read = self.opened.file.path, functools.partial(self.read, names)
+        if not spools:
+            return [RowRange(path, read, self.size, self.first, self.count)]
+        spool = spooling.Spool(read)
+
+        def part(start: int) -> RowRange:
+            count = min(self.piece_rows, self.count - start)
+            return RowRange(
+                path,
+                lambda: iter(spool.table().slice(start, count).to_batches()),
+                self.size * count // self.count,
+                self.first + start,
+                count,
+                spooled=True,
             )
-            rows = min(self.piece_rows, _BATCH_ROWS)
-            yield from reader.iter_batches(rows, self.groups, self.names, use_threads=False)
 
-    def whole(self) -> list[RowRange]:
-        return [RowRange(self.file.path, self.read, self.size, self.first, self.count)]
-
-    def in_parts(self) -> list[RowRange]:
-        table, step = _Unpacked(self.read), self.piece_rows
-        found = []
-        for start in range(0, self.count, step):
-            count = min(step, self.count - start)
-            read = functools.partial(table.read, start, count)
-            size = self.size * count // self.count
-            found.append(RowRange(self.file.path, read, size, self.first + start, count, True))
-        return found
+        return list(map(part, range(0, self.count, self.piece_rows)))
 
 
-class _Unpacked:
-    """A row group can only be read from its start, so a large one is spooled on first use."""
-
-    def __init__(self, batches: Callable[[], Iterator[pa.RecordBatch]]):
-        self._batches = batches
-        self._lock = threading.Lock()
-        self._table: pa.Table | None = None
-
-    def read(self, start: int, count: int) -> Iterator[pa.RecordBatch]:
-        with self._lock:
-            if self._table is None:
-                self._table = pa.Table.from_batches(spooling.mapped(self._batches()))
-        return iter(self._table.slice(start, count).to_batches())
+def _text_dates(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_text_dates(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_text_dates(kind.key_type), _text_dates(kind.item_type))
+    if pa.types.is_list(kind):
+        return pa.list_(_text_dates(kind.value_type))
+    return pa.large_string() if pa.types.is_timestamp(kind) else kind
 
 
-def _runs(file: files.File, names: Sequence[str], least: int) -> Iterator[_Run]:
-    footer = metadata(file)
-    paths = [footer.schema.column(index).path for index in range(footer.num_columns)]
-    prefixes = tuple(f"{name}." for name in names)
-    wanted = [index for index, path in enumerate(paths) if f"{path}.".startswith(prefixes)]
-    run = _Run(file, footer, names, 0)
+def _with_right_dates(nanos: pa.RecordBatch, micros: pa.RecordBatch) -> pa.RecordBatch:
+    """Returns a batch with its dates as text. Nanoseconds overflow outside 1678 to 2261."""
+    found = [
+        (fine if fine.cast(wide.type, safe=False).equals(wide) else wide).cast(
+            _text_dates(wide.type)
+        )
+        for fine, wide in zip(nanos.columns, micros.columns, strict=True)
+    ]
+    return pa.record_batch(found, nanos.schema.names)
+
+
+def _row_groups(opened: ParquetFile, names: Sequence[str], least: int) -> Iterator[_RowGroups]:
+    """Joins row groups until these columns of theirs take `least` bytes."""
+    footer, wanted = opened.footer, _leaf_columns(opened.footer, names)
+    run = _RowGroups(opened, 0)
     for index in range(footer.num_row_groups):
         group = footer.row_group(index)
         run.groups.append(index)
@@ -116,30 +157,59 @@ def _runs(file: files.File, names: Sequence[str], least: int) -> Iterator[_Run]:
         run.size += 8 * group.num_rows
         if run.count and (run.size >= least or index == footer.num_row_groups - 1):
             yield run
-            run = _Run(file, footer, names, run.first + run.count)
+            run = _RowGroups(opened, run.first + run.count)
 
 
-def cut(listed: Sequence[files.File], names: Sequence[str]) -> list[RowRange]:
-    """Returns spans of record batches that hold these top-level columns."""
-    least = PIECE_BYTES * storage.pieces_per_chunk(listed) // 2
-    runs = [run for file in listed for run in _runs(file, names, least)]
-    large = spooling.threshold(sum(run.size for run in runs))
-    return [span for run in runs for span in (run.in_parts() if run.size > large else run.whole())]
+def _for_file(chosen: Selection, opened: ParquetFile, first: ParquetFile) -> Selection:
+    """Returns the selection for a file whose columns may differ from those of the first."""
+    if opened.schema == first.schema:
+        return chosen
+    odd = {path[0] for path in tables.unlike(chosen.parsed, pa.struct(opened.schema))}
+    for path in tables.leaves(chosen.parsed):
+        if path[0] in odd and path not in chosen.optional:
+            raise TextmixError(
+                f"The field {path[0]!r} has one type in {first.file.path} and another in "
+                f"{opened.file.path}. Write them alike. {tables.UNSELECT}"
+            )
+    for name in odd:
+        tables.warn_of_mixed(name)
+    return dataclasses.replace(chosen, ignored=odd)
 
 
-def column_spans(file: files.File, name: str, count: int) -> list[RowRange]:
-    """Returns spans of one binary column, which must have this many rows."""
+def chunks(opened: Sequence[ParquetFile], chosen: Selection, bad: BadRecords) -> list[Chunk]:
+    """Returns the chunks of some files. Their edges do not depend on what a task needs."""
+    least = PIECE_BYTES * storage.pieces_per_chunk([each.file for each in opened]) // 2
+    every = [field.name for field in chosen.kind]
+    by_file = [list(_row_groups(each, every, least)) for each in opened]
+    large = spooling.threshold(sum(run.size for runs in by_file for run in runs))
 
-    def read(run: _Run) -> Iterator[pa.Array]:
-        return (batch.column(name).cast(pa.large_binary()) for batch in run.read())
+    def of_file(file: ParquetFile, runs: list[_RowGroups]) -> list[Chunk]:
+        own = functools.cache(functools.partial(_for_file, chosen, file, opened[0]))
+        if chosen.demand:  # Without one, it may yet turn out that no step reads the odd field.
+            own()
+        names = chosen.needed(file.schema.names) or file.schema.names[:1]  # One counts the rows.
+        return [
+            row_ranges.chunk(rows, lambda batch: own().decode(batch), bad, "row")
+            for run in runs
+            for rows in run.ranges(names, run.size > large)
+        ]
 
-    if (found := metadata(file).num_rows) != count:
+    return [chunk for pair in zip(opened, by_file, strict=True) for chunk in of_file(*pair)]
+
+
+def column_ranges(file: files.File, name: str, count: int) -> list[RowRange]:
+    """Returns the rows of one binary column, which must have this many."""
+
+    def read(run: _RowGroups) -> Iterator[pa.Array]:
+        return (batch.column(name).cast(pa.large_binary()) for batch in run.read([name]))
+
+    if (found := _open(file).footer.num_rows) != count:
         raise TextmixError(
             f"{file.path} holds {found} records, but its dataset lists {count}. TFDS 4.9.10 drops "
             "records when it writes over 100 to a Parquet file. Prepare it in another file_format."
         )
-    runs = _runs(file, [name], PIECE_BYTES * storage.pieces_per_chunk([file]) * 3 // 4)
+    least = PIECE_BYTES * storage.pieces_per_chunk([file]) * 3 // 4
     return [
         RowRange(file.path, functools.partial(read, run), run.size, run.first, run.count)
-        for run in runs
+        for run in _row_groups(_open(file), [name], least)
     ]

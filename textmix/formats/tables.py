@@ -3,15 +3,18 @@
 A list of dicts becomes a dict of lists, as in a TFDS sequence.
 """
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from absl import logging
 
 from textmix.engine import columns, specs
+from textmix.engine.demand import Path
 from textmix.engine.errors import TextmixError, choices
 from textmix.files import storage
 from textmix.files.storage import PIECE_BYTES
@@ -19,7 +22,7 @@ from textmix.files.storage import PIECE_BYTES
 MAX_DEPTH = 32
 TOO_DEEP = f"the record nests more than {MAX_DEPTH} levels deep."
 UNSELECT = "If you do not need that field, name those that you do in fields=[...]."
-Path = tuple[str, ...]
+FILL = "Give it a value with defaults={...}, or drop such records with filter_python."
 
 
 def as_fields(fields: Any, argument: str = "fields") -> tuple[str, ...] | None:
@@ -45,16 +48,27 @@ def _unwrapped(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def leaves(kind: pa.DataType, path: Path = ()) -> Iterator[Path]:
-    """Yields the keys that lead to each value that is not a dict. Lists add no key."""
+def leaves(
+    kind: pa.DataType, path: Path = (), rank: int = 0
+) -> dict[Path, tuple[int, pa.DataType]]:
+    """Returns the path of each value that is not a dict, with its rank and type.
+
+    Lists add to the rank, and add no key.
+    """
     kind = _unwrapped(kind)
     if pa.types.is_struct(kind):
-        for field in kind:
-            yield from leaves(field.type, (*path, field.name))
-    elif _is_list(kind):
-        yield from leaves(kind.value_type, path)
-    else:
-        yield path
+        return {p: v for f in kind for p, v in leaves(f.type, (*path, f.name), rank).items()}
+    return leaves(kind.value_type, path, rank + 1) if _is_list(kind) else {path: (rank, kind)}
+
+
+def unlike(kind: pa.DataType, other: pa.DataType) -> list[Path]:
+    """Returns the fields of a type from `select` that hold something else in another type."""
+    found = {p: (r, _plain(k)) for p, (r, k) in leaves(other).items() if not pa.types.is_null(k)}
+    return [
+        path
+        for path, own in leaves(kind).items()
+        if any(p[: len(path)] == path[: len(p)] and (p, v) != (path, own) for p, v in found.items())
+    ]
 
 
 def covers(field: str, path: Path) -> bool:
@@ -92,6 +106,10 @@ def _pruned(
     if _is_list(kind):
         inner = _pruned(kind.value_type, fields, path, depth + 1, origin)
         return None if inner is None else pa.large_list(inner)
+    return _plain(kind)
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
     is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
     return kind if is_number or pa.types.is_boolean(kind) else pa.large_binary()
 
@@ -102,67 +120,155 @@ def spec(kind: pa.DataType, rank: int = 0) -> specs.Spec:
         return {field.name: spec(field.type, rank) for field in kind}
     if _is_list(kind):
         return spec(kind.value_type, rank + 1)
-    dtype = columns.numpy_type(kind)
-    if rank < 2:
-        return specs.dense([None] * rank, dtype)
-    return specs.ragged([None] * rank, dtype, ragged_rank=rank - 1)
+    return listed(columns.numpy_type(kind), rank)
 
 
-def convert(table: pa.Table | pa.RecordBatch, kind: pa.DataType) -> tuple[pa.Array, dict[int, str]]:
-    """Returns the column of the rows that hold no null, and what is wrong with each other row."""
-    arrays = {field.name: _joined(table.column(field.name)) for field in kind}
-    whole = columns.struct(arrays, table.num_rows)
-    faults: dict[int, str] = {}
-    column = _converted(whole, kind, (), [], faults)
+def listed(dtype: Any, rank: int) -> specs.TensorSpec:
+    """Returns the spec of values within `rank` levels of lists."""
+    return (specs.dense if rank < 2 else specs.ragged)([None] * rank, dtype)
+
+
+def blank(leaf: specs.TensorSpec, size: int) -> pa.Array:
+    """Returns a column that holds its type's empty value in every row."""
+    if leaf.shape:
+        return columns.rows(blank(leaf.with_shape(leaf.shape[1:]), 0), np.zeros(size, np.int64))
+    if leaf.dtype.name == "string":
+        return columns.strings(b"", np.zeros(size + 1, np.int64))
+    return columns.from_numpy(np.zeros(size, leaf.dtype.stored))
+
+
+@functools.lru_cache(1024)
+def warn_of_mixed(name: str) -> None:
+    logging.warning(
+        "The field %r has values of several types. No step reads it, so the odd ones are handed on "
+        "as text or as empty values. To keep them, state its type, as in fields={%r: str}.",
+        name,
+        name,
+    )
+
+
+def convert(
+    table: pa.Table | pa.RecordBatch,
+    kind: pa.DataType,
+    optional: Collection[Path] = (),
+    defaults: Mapping[str, Any] | None = None,
+) -> tuple[pa.Array, dict[int, str]]:
+    """Returns the column of the good rows, and what is wrong with each other row.
+
+    A null takes its field's default. If it has none, it is empty in an `optional` field, and
+    makes its row bad in any other.
+    """
+    size, conversion = table.num_rows, _Conversion(optional, defaults or {})
+    arrays = {field.name: _column(table, field.name) for field in kind}
+    column, faults = conversion.of(columns.struct(arrays, size), kind, (), []), conversion.faults
     if column.nbytes > storage.MAX_RECORD_BYTES:
         large = np.flatnonzero(columns.weights(column) > storage.MAX_RECORD_BYTES).tolist()
         faults.update(dict.fromkeys(large, f"{storage.TOO_LARGE} Cut it into smaller ones."))
     if faults:
-        column = column.take(np.delete(np.arange(len(whole)), list(faults)))
+        column = column.take(np.delete(np.arange(size), list(faults)))
     return column, faults
 
 
-def _joined(array: pa.Array | pa.ChunkedArray) -> pa.Array:
-    if not isinstance(array, pa.ChunkedArray):
+def _column(table: pa.Table | pa.RecordBatch, name: str) -> pa.Array:
+    if name not in table.schema.names:
+        return pa.nulls(table.num_rows)
+    if not isinstance(array := table.column(name), pa.ChunkedArray):
         return array
     return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
 
 
-def _converted(
-    array: pa.Array,
-    kind: pa.DataType,
-    path: Path,
-    levels: list[np.ndarray],
-    faults: dict[int, str],
-) -> pa.Array:
-    """Converts the values at a path. `levels` are the row lengths of the lists around them."""
+def _decoded(array: pa.Array) -> pa.Array:
+    """Returns the same values in a plain type, with dates and decimals as text."""
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if pa.types.is_map(array.type):
-        array = array.cast(_unwrapped(array.type))
-    if array.null_count:
-        rows = np.flatnonzero(columns.to_numpy(array.is_null()))
+        return array.cast(_unwrapped(array.type))
+    is_text = pa.types.is_temporal(array.type) or pa.types.is_decimal(array.type)
+    return array.cast(pa.large_string()) if is_text else array
+
+
+def _lengths(lists: pa.Array) -> np.ndarray:
+    return columns.to_numpy(pc.list_value_length(lists).fill_null(0))
+
+
+class _Conversion:
+    """Converts one table, and collects the faults of its rows."""
+
+    def __init__(self, optional: Collection[Path], defaults: Mapping[str, Any]):
+        self._optional, self._defaults = optional, defaults
+        self.faults: dict[int, str] = {}
+
+    def of(
+        self, array: pa.Array, kind: pa.DataType, path: Path, levels: list[np.ndarray]
+    ) -> pa.Array:
+        """Converts the values at a path. `levels` are the row lengths of the lists around them."""
+        array = _decoded(array)
+        if pa.types.is_null(array.type):
+            array = pa.nulls(len(array), kind)
+        if pa.types.is_struct(kind):  # The fields of a null are null.
+            found = dict(zip([field.name for field in array.type], array.flatten(), strict=True))
+            inner = {
+                f.name: self.of(
+                    found[f.name] if f.name in found else pa.nulls(len(array)),
+                    f.type,
+                    (*path, f.name),
+                    levels,
+                )
+                for f in kind
+            }
+            return columns.struct(inner, len(levels[0]) if levels else len(array))
+        array = array if _is_list(kind) else array.cast(kind)
+        if array.null_count:
+            array = self._filled(array, kind, path, levels)
+        if _is_list(kind):
+            return self.of(array.flatten(), kind.value_type, path, [*levels, _lengths(array)])
         for level in reversed(levels):
-            rows = np.unique(np.searchsorted(np.cumsum(level), rows, side="right"))
-        fault = f"the field {'.'.join(path)!r} is null or missing. {UNSELECT}"
-        faults.update({row: fault for row in rows.tolist() if row not in faults})
-    if pa.types.is_struct(kind):
-        inner = {
-            f.name: _converted(array.field(f.name), f.type, (*path, f.name), levels, faults)
-            for f in kind
-        }
-        return columns.struct(inner, len(levels[0]) if levels else len(array))
-    if _is_list(kind):
-        lengths = columns.to_numpy(pc.list_value_length(array).fill_null(0))
-        return _converted(array.flatten(), kind.value_type, path, [*levels, lengths], faults)
-    if pa.types.is_temporal(array.type) or pa.types.is_decimal(array.type):
-        array = array.cast(pa.large_string())
-    array = array.cast(kind)
-    for level in reversed(levels):
-        array = columns.rows(array, level)
-    return array
+            array = columns.rows(array, level)
+        return array
+
+    def _filled(
+        self, array: pa.Array, kind: pa.DataType, path: Path, levels: list[np.ndarray]
+    ) -> pa.Array:
+        name = ".".join(path)
+        default = self._defaults.get(name)
+        if default is not None and isinstance(default, list) == _is_list(kind):
+            try:
+                return array.fill_null(pa.scalar(default, array.type))
+            except (pa.ArrowException, TypeError, OverflowError):
+                raise TextmixError(
+                    f"The default {default!r} is not of the type of the field {name!r}, {kind}."
+                ) from None
+        if not all(leaf in self._optional for leaf in leaves(kind, path)):
+            rows = np.flatnonzero(columns.to_numpy(array.is_null()))
+            for level in reversed(levels):
+                rows = np.unique(np.searchsorted(np.cumsum(level), rows, side="right"))
+            for row in rows.tolist():
+                self.faults.setdefault(row, f"the field {name!r} is null or missing. {FILL}")
+        if _is_list(kind):
+            return array
+        return pc.if_else(array.is_null(), blank(spec(kind), len(array)), array)
+
+
+def to_python(table: pa.Table | pa.RecordBatch, names: Sequence[str]) -> list[dict[str, Any]]:
+    """Returns some columns of each row as JSON would give them."""
+
+    def values(array: pa.Array) -> list[Any]:
+        array = _decoded(array)
+        found: Iterable[Any]
+        if pa.types.is_struct(array.type) and array.type.num_fields:
+            keys, parts = [field.name for field in array.type], map(values, array.flatten())
+            found = (dict(zip(keys, row, strict=True)) for row in zip(*parts, strict=True))
+        elif _is_list(array.type):
+            flat, edges = values(array.flatten()), columns.offsets_of(_lengths(array)).tolist()
+            found = (flat[start:stop] for start, stop in itertools.pairwise(edges))
+        else:
+            return array.to_pylist()
+        pairs = zip(found, array.is_valid().to_pylist(), strict=True)
+        return [value if is_valid else None for value, is_valid in pairs]
+
+    return values(columns.struct({name: _column(table, name) for name in names}, table.num_rows))
 
 
 def cut(column: pa.Array) -> Iterator[pa.Array]:

@@ -11,6 +11,7 @@ from textmix.definitions import base
 from textmix.definitions.pipeline import Pipeline
 from textmix.engine import columns, dtypes, specs, trimming
 from textmix.engine.blocks import Block
+from textmix.engine.demand import FieldUse
 from textmix.engine.dtypes import dtype_of
 from textmix.engine.errors import TextmixError, choices
 from textmix.engine.functions import is_defined_in, unbound_parameters, unwrapped
@@ -120,4 +121,8 @@ def eos_warning(pipeline: Pipeline, features: Features, request: ReadRequest) ->
             )
         return block
 
-    return [Step("check EOS", pipeline.schema, run, graph=lambda dataset: dataset)] if ids else []
+    return (
+        [Step("check EOS", pipeline.schema, run, graph=lambda dataset: dataset, use=FieldUse(ids))]
+        if ids
+        else []
+    )

@@ -11,6 +11,7 @@ from textmix.preprocessors.fields import (
 )
 from textmix.preprocessors.lengths import filter_by_length, truncate_inputs_left
 from textmix.preprocessors.objectives import fill_in_the_middle, masked_lm, prefix_lm
+from textmix.preprocessors.python import filter_python, map_python
 from textmix.preprocessors.spans import span_corruption
 from textmix.preprocessors.tokens import tokenize, tokenize_and_append_eos
 
@@ -21,6 +22,8 @@ __all__ = [
     "chat",
     "fill_in_the_middle",
     "filter_by_length",
+    "filter_python",
+    "map_python",
     "masked_lm",
     "prefix_lm",
     "preprocess_tensorflow_examples",

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from textmix.engine import columns, specs, trimming
 from textmix.engine.blocks import Block
+from textmix.engine.demand import FieldUse
 from textmix.engine.errors import TextmixError
 from textmix.engine.lazy import tf
 from textmix.engine.plans import Schema, Step
@@ -87,7 +88,19 @@ def append_steps(schema: Schema, features: Features) -> list[Step]:
 
     flat = all(spec[key].rank == 1 for key in eos_ids)
     graph = (lambda dataset: dataset.map(in_graph)) if flat else None
-    return [Step(APPEND_EOS, schema.with_spec(spec), run, graph=graph)] if eos_ids else []
+    return (
+        [
+            Step(
+                APPEND_EOS,
+                schema.with_spec(spec),
+                run,
+                graph=graph,
+                use=FieldUse(list(schema.roles)),
+            )
+        ]
+        if eos_ids
+        else []
+    )
 
 
 @gives_steps

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from textmix import tfdata
 from textmix.engine import columns, dtypes, specs
 from textmix.engine.blocks import Block
+from textmix.engine.demand import FieldUse, Path
 from textmix.engine.errors import TextmixError, choices
 from textmix.engine.lazy import tf
 from textmix.engine.nesting import flatten_dict
@@ -24,18 +25,26 @@ from textmix.preprocessors.mapping import map_over_dataset
 from textmix.tfdata import extending
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Column:
     """One feature of all a block's examples. It stands where one example has a tensor."""
 
     spec: specs.Spec
     values: pa.Array
+    origin: Path | None = None  # The field that it was, unless it is new.
+    is_read: bool = False
 
 
-def _taken_apart(spec: specs.Spec, values: pa.Array) -> Any:
+def _taken_apart(spec: specs.Spec, values: pa.Array, path: Path = ()) -> Any:
     if not isinstance(spec, Mapping):
-        return _Column(spec, values)
-    return {key: _taken_apart(part, values.field(key)) for key, part in spec.items()}
+        return _Column(spec, values, path)
+    return {key: _taken_apart(part, values.field(key), (*path, key)) for key, part in spec.items()}
+
+
+def _columns(example: Any, path: Path = ()) -> dict[Path, _Column]:
+    if not isinstance(example, Mapping):
+        return {path: example} if isinstance(example, _Column) else {}
+    return {p: c for key in example for p, c in _columns(example[key], (*path, key)).items()}
 
 
 def _put_together(example: Any, size: int) -> _Column:
@@ -58,15 +67,18 @@ def _over_fields(edit: Callable[..., Any]) -> Callable[..., Any]:
             return map_over_dataset(unconverted)(source, *args, **kwargs)
 
         def steps(schema: Schema) -> list[Step]:
-            def edited(data: pa.Array) -> _Column:
-                example = edit(_taken_apart(schema.spec, data), *args, **kwargs)
-                return _put_together(example, len(data))
-
             def run(block: Block) -> Block:
-                return block.with_data(edited(block.data).values)
+                example = edit(_taken_apart(schema.spec, block.data), *args, **kwargs)
+                return block.with_data(_put_together(example, len(block)).values)
 
-            after = schema.with_spec(edited(specs.empty(schema.spec)).spec)
-            return [Step(edit.__name__, after, run, graph=in_graph)]
+            given = _taken_apart(schema.spec, specs.empty(schema.spec))
+            made = edit(given, *args, **kwargs)
+            use = FieldUse(
+                [path for path, column in _columns(given).items() if column.is_read],
+                origins={p: c.origin for p, c in _columns(made).items() if c.origin is not None},
+            )
+            after = schema.with_spec(_put_together(made, 0).spec)
+            return [Step(edit.__name__, after, run, graph=in_graph, use=use)]
 
         if extending.is_planned(dataset):
             return extending.extend(dataset, steps)
@@ -86,7 +98,10 @@ def _field(example: Any, name: str, user: str) -> Any:
         return example[name]
     if name not in (known := flatten_dict(example, ".")):
         hint = choices(name, known, "fields")
-        raise TextmixError(f"{user} names {name!r}, which the examples lack. {hint}")
+        raise TextmixError(
+            f"{user} names {name!r}, which the examples lack. {hint} If only some "
+            "records have it, give the source a value for the others with defaults={...}."
+        )
     return known[name]
 
 
@@ -111,6 +126,7 @@ def _float_text(value: Any) -> bytes:
 def _as_text(value: Any) -> Any:
     """Returns a scalar tensor, or a column of scalars, as text. Returns None for other values."""
     if isinstance(value, _Column):
+        value.is_read = True
         if not specs.is_dense(value.spec) or value.spec.rank != 0:
             return None
         if value.spec.dtype.is_floating:
@@ -152,7 +168,7 @@ def _filled(pattern: str, example: Any) -> Any:
         if spec or conversion or text is None:
             raise TextmixError(
                 f"Template {pattern!r}: {{{name}}} must be one string or number, with no format. "
-                "Compute other text in a map_over_dataset function."
+                "Compute other text with map_python."
             )
         parts.append(text)
     return _joined(parts)

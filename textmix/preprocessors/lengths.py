@@ -9,6 +9,7 @@ import numpy as np
 
 from textmix.engine import columns, trimming
 from textmix.engine.blocks import Block, Count
+from textmix.engine.demand import FieldUse
 from textmix.engine.errors import TextmixError
 from textmix.engine.lazy import tf
 from textmix.engine.plans import Schema, Step
@@ -68,6 +69,14 @@ def filter_by_length(
     def steps(schema: Schema) -> list[Step]:
         for key in bounds:
             trimming.sequence_spec(schema, key, "filter_by_length")
-        return [Step("filter_by_length", schema, run, graph=lambda ds: ds.filter(in_graph))]
+        return [
+            Step(
+                "filter_by_length",
+                schema,
+                run,
+                graph=lambda ds: ds.filter(in_graph),
+                use=FieldUse(bounds),
+            )
+        ]
 
     return extending.extend(dataset, steps)

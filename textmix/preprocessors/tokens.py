@@ -9,6 +9,7 @@ import pyarrow as pa
 from textmix import tfdata
 from textmix.engine import columns, dtypes, specs
 from textmix.engine.blocks import Block
+from textmix.engine.demand import FieldUse
 from textmix.engine.dtypes import DType, dtype_of
 from textmix.engine.lazy import tf
 from textmix.engine.plans import Schema, Step
@@ -53,7 +54,13 @@ def _text_step(schema: Schema, texts: Features, copies: dict[str, str]) -> Step:
         }
         return old | {copy: old[key] for copy, key in copies.items()} | new
 
-    return Step(TOKENIZE, schema.with_spec(spec), run, graph=lambda dataset: dataset.map(in_graph))
+    return Step(
+        TOKENIZE,
+        schema.with_spec(spec),
+        run,
+        graph=lambda dataset: dataset.map(in_graph),
+        use=FieldUse([*texts, *copies.values()]),
+    )
 
 
 @gives_steps

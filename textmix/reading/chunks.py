@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from textmix.engine import specs
+from textmix.engine.demand import Demand
 from textmix.files import File
 
 
@@ -58,6 +59,7 @@ class Chunk:
       unparsed: Like `read`, but yields a function that parses each piece, so that a reader can
         skip pieces cheaply. It also yields the pieces that turn out to hold no record.
       spooled: Whether reading it unpacks the other chunks of its group too.
+      counter: Gives the number of records in each piece, without parsing their fields.
     """
 
     read: Callable[[], Iterator[Piece]]
@@ -67,11 +69,14 @@ class Chunk:
     group: str = ""
     unparsed: Callable[[], Iterator[Callable[[], Piece]]] | None = None
     spooled: bool = False
+    counter: Callable[[], Iterable[int]] | None = None
 
     @functools.cached_property
     def counted(self) -> int:
         """The number of records, by reading them if need be."""
-        return sum(len(piece.data) for piece in self.read()) if self.count is None else self.count
+        if self.count is not None:
+            return self.count
+        return sum(self.counter() if self.counter else (len(piece.data) for piece in self.read()))
 
     def numbered(self) -> Iterator[Piece]:
         """Like `read`, with `rows` in every piece."""
@@ -101,6 +106,7 @@ class Listing:
         options that change how it is parsed, or a digest of data that is in no file.
       max_skipped_share: The share of bad records past which reading stops.
       nondeterminism: Why reading a chunk twice may give other records, if it may.
+      on_demand: Gives the same chunks with only some fields parsed, if the format allows that.
     """
 
     spec: specs.Spec
@@ -109,7 +115,12 @@ class Listing:
     identity: str = ""
     max_skipped_share: float = 1.0
     nondeterminism: Sequence[str] = ()
+    on_demand: Callable[[Demand], "Listing"] | None = None
 
     @functools.cached_property
     def size(self) -> int:
         return sum(chunk.size for chunk in self.chunks)
+
+    def narrowed(self, demand: Demand | None) -> "Listing":
+        """Returns the listing for a task that needs no more than this of each record."""
+        return self.on_demand(demand) if demand and self.on_demand else self

@@ -167,7 +167,7 @@ class _Loaded:
                 block = blocks.concatenate([nothing, *(block for block, _ in found)])
                 if block.data.nbytes > _LOADED_BYTES[1]:
                     batch = pa.record_batch([block.data], ["record"])
-                    block = block.with_data(spooling.mapped(iter([batch]))[0].column(0))
+                    block = block.with_data(spooling.mapped(iter([batch])).column(0).chunk(0))
                 self._block = block
             return self._block
 

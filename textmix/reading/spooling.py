@@ -6,10 +6,13 @@ import math
 import mmap
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from textmix.engine import columns
 from textmix.engine.errors import TextmixError
 from textmix.files.storage import PIECE_BYTES
 from textmix.reading.chunks import Chunk, Piece
@@ -26,10 +29,24 @@ def threshold(total: int) -> float:
     return max(_LARGE_PART, total // _FEW_PARTS) if total <= _MAX_SPOOLED else math.inf
 
 
-def mapped(batches: Iterator[pa.RecordBatch]) -> list[pa.RecordBatch]:
+class Spool:
+    """Record batches that are all read when first needed, and then mapped from a temporary file."""
+
+    def __init__(self, read: Callable[[], Iterator[pa.RecordBatch]]):
+        self._read, self._lock = read, threading.Lock()
+        self._table: pa.Table | None = None
+
+    def table(self) -> pa.Table:
+        with self._lock:
+            if self._table is None:
+                self._table = mapped(self._read())
+            return self._table
+
+
+def mapped(batches: Iterator[pa.RecordBatch]) -> pa.Table:
     """Returns the batches, mapped from a temporary file that is gone as soon as they are."""
     if (first := next(batches, None)) is None:
-        return []
+        return pa.table({})
     try:
         with tempfile.TemporaryFile() as out:
             with pa.ipc.new_stream(out, first.schema) as writer:
@@ -41,50 +58,43 @@ def mapped(batches: Iterator[pa.RecordBatch]) -> list[pa.RecordBatch]:
         raise TextmixError(
             f"Cannot unpack to a temporary file: {error}. Set TMPDIR to a folder with room."
         ) from error
-    return list(pa.ipc.open_stream(pa.py_buffer(content)))
+    return pa.ipc.open_stream(pa.py_buffer(content)).read_all()
 
 
-class _Spool:
-    """A chunk's pieces, which are all read when any is first needed."""
+def _cut(chunk: Chunk) -> list[Chunk]:
+    """Cuts a chunk into smaller ones, each of which has a share of its pieces."""
+    ways = math.ceil(chunk.size / PIECE_BYTES)
 
-    def __init__(self, chunk: Chunk):
-        self._chunk, self._ways = chunk, math.ceil(chunk.size / PIECE_BYTES)
-        self._lock = threading.Lock()
-        self._pieces: list[Piece] | None = None
+    def as_row(piece: Piece) -> pa.RecordBatch:
+        size = np.array([len(piece.data)])
+        found = [columns.rows(piece.data, size), [piece.skipped], columns.rows(piece.rows, size)]
+        return pa.record_batch(found, ["data", "skipped", "rows"])
 
-    def _all(self) -> list[Piece]:
-        skipped, rows = [], []
+    spool = Spool(lambda: map(as_row, chunk.numbered()))
+    sizes = functools.cache(lambda: list(filter(None, chunk.counter())))  # type: ignore[misc]
 
-        def batches() -> Iterator[pa.RecordBatch]:
-            for piece in self._chunk.numbered():
-                skipped.append(piece.skipped)
-                rows.append(piece.rows)
-                yield pa.record_batch([piece.data], ["record"])
+    def share(pieces: Any, part: int) -> Any:
+        return pieces[len(pieces) * part // ways : len(pieces) * (part + 1) // ways]
 
-        with self._lock:
-            if self._pieces is None:
-                self._pieces = list(
-                    map(Piece, [b.column(0) for b in mapped(batches())], skipped, rows)
-                )
-            return self._pieces
+    def read(part: int) -> Iterator[Piece]:
+        for row in share(spool.table(), part).to_batches():
+            for data, skipped, rows in zip(*row.columns, strict=True):
+                yield Piece(data.values, skipped.as_py(), columns.to_numpy(rows.values))
 
-    def _start(self, part: int) -> int:
-        return len(self._all()) * part // self._ways
+    def count(part: int) -> list[int]:
+        return share(sizes(), part)
 
-    def _read(self, part: int) -> Iterator[Piece]:
-        yield from self._all()[self._start(part) : self._start(part + 1)]
-
-    def chunks(self) -> list[Chunk]:
-        return [
-            Chunk(
-                functools.partial(self._read, part),
-                self._chunk.size // self._ways,
-                self._chunk.where,
-                group=self._chunk.group,
-                spooled=True,
-            )
-            for part in range(self._ways)
-        ]
+    return [
+        Chunk(
+            functools.partial(read, part),
+            chunk.size // ways,
+            chunk.where,
+            group=chunk.group,
+            spooled=True,
+            counter=functools.partial(count, part) if chunk.counter else None,
+        )
+        for part in range(ways)
+    ]
 
 
 def spread(chunks: Sequence[Chunk]) -> list[Chunk]:
@@ -92,5 +102,5 @@ def spread(chunks: Sequence[Chunk]) -> list[Chunk]:
     large = threshold(sum(chunk.size for chunk in chunks))
     found = []
     for chunk in chunks:
-        found += _Spool(chunk).chunks() if chunk.count is None and chunk.size > large else [chunk]
+        found += _cut(chunk) if chunk.count is None and chunk.size > large else [chunk]
     return found

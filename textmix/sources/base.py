@@ -168,7 +168,9 @@ class ChunkedSource(EngineSource):
 
     def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
         listing = request.once((self, "listing"), lambda: self._list(request.split))
-        return splits.source_epochs(listing, request)
+        demand = request.wanted.demand
+        narrowed = request.once((self, demand), lambda: listing.narrowed(demand))
+        return splits.source_epochs(narrowed, request)
 
     def list_shards(self, split: str) -> Sequence[str]:
         self._check_split(split)

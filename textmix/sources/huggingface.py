@@ -1,6 +1,6 @@
 """A source over Hugging Face datasets."""
 
-import functools
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,11 +8,12 @@ from typing import Any
 import pyarrow as pa
 
 from textmix import files
+from textmix.engine.demand import Demand
 from textmix.engine.errors import TextmixError, choices, import_extra
 from textmix.files.storage import PIECE_BYTES
-from textmix.formats import row_ranges, tables
+from textmix.formats import row_ranges, selection, tables
 from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
-from textmix.reading.chunks import Listing
+from textmix.reading.chunks import Chunk, Listing
 from textmix.sources.base import ChunkedSource
 
 _MAX_CHUNKS = 100_000
@@ -33,6 +34,7 @@ class HuggingFaceDataSource(ChunkedSource):
       caching_permitted: Whether tasks over this source may be cached.
       on_error: "skip" counts and skips the rows that hold a null.
       max_skipped_share: The share of skipped rows past which reading stops.
+      defaults: The value of each field that may be missing or null, by name or dotted path.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class HuggingFaceDataSource(ChunkedSource):
         caching_permitted: bool = True,
         on_error: OnError = "raise",
         max_skipped_share: float = MAX_SKIPPED_SHARE,
+        defaults: Mapping[str, Any] | None = None,
     ):
         if not isinstance(dataset, Mapping | str) and not hasattr(dataset, "__fspath__"):
             raise TextmixError(
@@ -63,6 +66,7 @@ class HuggingFaceDataSource(ChunkedSource):
                 "A streaming dataset cannot be counted, sharded or resumed. Leave streaming out, "
                 "or read its files with ParquetDataSource."
             )
+        self._defaults = selection.as_defaults(defaults)
         self._bad = BadRecords(on_error, max_skipped_share)
         self._loaded: dict[tuple[str, str | None], Any] = {}
 
@@ -118,23 +122,32 @@ class HuggingFaceDataSource(ChunkedSource):
         rows, origin = self._rows(split), f"Hugging Face split {split!r}"
         if rows.format["type"] == "custom":
             raise TextmixError(f"{origin} has a transform. Apply it with dataset.map instead.")
-        kind = tables.select(pa.struct(rows.data.schema), self._fields, origin)
-        names = [field.name for field in kind]
-        view = rows.with_format("arrow", columns=names)
-        stored = sum(rows.data.column(name).nbytes for name in names)
+        chosen = selection.of_tables([rows.data.schema], self._fields, self._defaults, origin)
+        stored = sum(rows.data.column(name).nbytes for name in chosen.needed(rows.column_names))
         row_bytes = max(1.0, stored / max(rows.data.num_rows, 1))
         piece_rows = math.ceil(PIECE_BYTES / row_bytes)
         step = piece_rows * max(1, math.ceil(len(rows) / piece_rows / _MAX_CHUNKS))
+        paths = list(tables.leaves(chosen.kind))
+        options = ("huggingface", rows._fingerprint, paths, self._bad.skips)
+        identity = repr((*options, self._defaults) if self._defaults else options)
 
-        def read(start: int, stop: int) -> Iterator[pa.Table]:
-            return (view[at : min(at + piece_rows, stop)] for at in range(start, stop, piece_rows))
+        def listing(demand: Demand | None) -> Listing:
+            own = dataclasses.replace(chosen, demand=demand)
+            names = own.needed(rows.column_names) or rows.column_names[:1]
+            view = rows.with_format("arrow", columns=names)
 
-        decode = functools.partial(tables.convert, kind=kind)
-        chunks = []
-        for start in range(0, len(rows), step):
-            count = min(step, len(rows) - start)
-            reader = functools.partial(read, start, start + count)
-            span = row_ranges.RowRange(origin, reader, int(count * row_bytes), start, count)
-            chunks.append(row_ranges.chunk(span, decode, self._bad, "row"))
-        options = ("huggingface", rows._fingerprint, list(tables.leaves(kind)), self._bad.skips)
-        return Listing(tables.spec(kind), chunks, (), repr(options), self._bad.max_share)
+            def chunk(start: int) -> Chunk:
+                stop = min(start + step, len(rows))
+
+                def read() -> Iterator[pa.Table]:
+                    starts = range(start, stop, piece_rows)
+                    return (view[at : min(at + piece_rows, stop)] for at in starts)
+
+                size = int((stop - start) * row_bytes)
+                part = row_ranges.RowRange(origin, read, size, start, stop - start)
+                return row_ranges.chunk(part, own.decode, self._bad, "row")
+
+            chunks = list(map(chunk, range(0, len(rows), step)))
+            return Listing(own.spec, chunks, (), identity, self._bad.max_share, (), listing)
+
+        return listing(None)

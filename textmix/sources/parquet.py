@@ -1,13 +1,12 @@
 """A source over Parquet files."""
 
-import functools
+import dataclasses
 from collections.abc import Iterable, Mapping
-
-import pyarrow as pa
+from typing import Any
 
 from textmix import files
-from textmix.engine.errors import TextmixError
-from textmix.formats import parquet_files, row_ranges, tables
+from textmix.engine.demand import Demand
+from textmix.formats import parquet_files, selection, tables
 from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
 from textmix.reading.chunks import Listing
 from textmix.sources.patterns import PatternSource
@@ -17,7 +16,7 @@ class ParquetDataSource(PatternSource):
     """Reads each row of Parquet files as a dict of tensors.
 
     Numbers keep their types, and dates and decimals become text. Structs stay nested, and a list
-    of structs becomes a dict of lists. A row with a null in a field that is read is bad.
+    of structs becomes a dict of lists. A row with a null in a field that a step reads is bad.
 
     Args:
       split_to_filepattern: For each split, a path, a pattern or a list of them.
@@ -26,6 +25,7 @@ class ParquetDataSource(PatternSource):
       caching_permitted: Whether tasks over this source may be cached.
       on_error: "skip" counts and skips bad rows.
       max_skipped_share: The share of skipped rows past which reading stops.
+      defaults: The value of each field that may be missing or null, by name or dotted path.
     """
 
     def __init__(
@@ -37,30 +37,24 @@ class ParquetDataSource(PatternSource):
         caching_permitted: bool = True,
         on_error: OnError = "raise",
         max_skipped_share: float = MAX_SKIPPED_SHARE,
+        defaults: Mapping[str, Any] | None = None,
     ):
         super().__init__(split_to_filepattern, num_input_examples, caching_permitted)
         self._fields = tables.as_fields(fields)
+        self._defaults = selection.as_defaults(defaults)
         self._bad = BadRecords(on_error, max_skipped_share)
 
     def _list(self, split: str) -> Listing:
         found = self._files(split)
-        first = parquet_files.schema(found[0])
-        kind = tables.select(pa.struct(first), self._fields, found[0].path)
-        names = [".".join(path) for path in tables.leaves(kind)]
-        for file in found[1:]:
-            if (schema := parquet_files.schema(file)) != first:
-                other = tables.select(pa.struct(schema), names, file.path)
-                if changed := [field.name for field in other if field not in kind]:
-                    raise TextmixError(
-                        f"The field {changed[0]!r} has one type in {found[0].path} and another "
-                        f"in {file.path}. Write them alike. {tables.UNSELECT}"
-                    )
-        decode = functools.partial(tables.convert, kind=kind)
-        parts = parquet_files.cut(found, [field.name for field in kind])
-        return Listing(
-            tables.spec(kind),
-            [row_ranges.chunk(span, decode, self._bad, "row") for span in parts],
-            found,
-            repr(("parquet", list(tables.leaves(kind)), self._bad.skips)),
-            self._bad.max_share,
-        )
+        opened = parquet_files.open_all(found)
+        schemas = [each.schema for each in opened]
+        chosen = selection.of_tables(schemas, self._fields, self._defaults, found[0].path)
+        options = ("parquet", list(tables.leaves(chosen.kind)), self._bad.skips)
+        identity = repr((*options, self._defaults) if self._defaults else options)
+
+        def listing(demand: Demand | None) -> Listing:
+            own = dataclasses.replace(chosen, demand=demand)
+            chunks = parquet_files.chunks(opened, own, self._bad)
+            return Listing(own.spec, chunks, found, identity, self._bad.max_share, (), listing)
+
+        return listing(None)

@@ -5,22 +5,29 @@ With a `Recorder` in place of the dataset, nothing here imports TensorFlow.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from textmix import tfdata
 from textmix.engine import recorder
+from textmix.engine.blocks import Block
 from textmix.engine.errors import TextmixError
 from textmix.engine.lazy import tf
 from textmix.engine.plans import Plan, Schema, Transform
-from textmix.engine.recorder import NeedsData, Recorder
+from textmix.engine.recorder import NeedsData, Recorder, Sampler
+from textmix.engine.streams import State, Stream
+
+_SAMPLE_ROWS = 32
 
 
-def record(fn: Callable[[Any], Any], schema: Schema) -> tuple[Transform, ...] | None:
+def record(
+    fn: Callable[[Any], Any], schema: Schema, sampler: Sampler | None = None
+) -> tuple[Transform, ...] | None:
     """Returns the block steps that a function stands for, or None if it needs real data."""
     kind = Recorder if recorder.is_marked(fn) else tfdata.datasets.DatasetRecorder
     try:
-        result = fn(kind(schema))
+        result = fn(kind(schema, (), sampler))
     except NeedsData:
         return None
     return result.transforms if isinstance(result, Recorder) else None
@@ -49,6 +56,33 @@ def extend(
     return tfdata.bridge.as_dataset(tfdata.datasets.plan_of(dataset).then(*transforms))
 
 
+def in_small_blocks(plan: Plan) -> Plan:
+    """Returns a plan whose steps do little work for a reader that wants only a few examples."""
+
+    def stream(state: State) -> Stream:
+        for block, after in plan.start(state):
+            while len(block):
+                first, block = block.split(min(len(block), _SAMPLE_ROWS))
+                yield first, after
+
+    return dataclasses.replace(plan, start=stream, share=0.0, endless=False)
+
+
+def has_sample(dataset: tf.data.Dataset) -> bool:
+    return isinstance(dataset, Recorder) and dataset.sampler is not None
+
+
+def sample(dataset: tf.data.Dataset, step: Transform) -> Iterator[Block]:
+    """Yields a dataset's examples after a step, from the first on."""
+    if not isinstance(dataset, Recorder):
+        plan = in_small_blocks(tfdata.datasets.plan_of(dataset)).then(step)
+    elif dataset.sampler:
+        plan = dataset.sampler([*dataset.transforms, step])
+    else:
+        raise NeedsData
+    return (block for block, _ in plan.open())
+
+
 def refuse_batched(dataset: tf.data.Dataset, action: str) -> None:
     if not isinstance(dataset, Recorder) and tfdata.batch_detection.is_batched(dataset):
         raise TextmixError(
@@ -59,5 +93,5 @@ def refuse_batched(dataset: tf.data.Dataset, action: str) -> None:
 
 def apply_dataset_fn(plan: Plan, fn: Callable[[tf.data.Dataset], tf.data.Dataset]) -> Plan:
     """Returns the plan after a `Dataset -> Dataset` function, on blocks if it allows that."""
-    transforms = record(fn, plan.schema)
+    transforms = record(fn, plan.schema, lambda steps: in_small_blocks(plan).then(*steps))
     return tfdata.datasets.through(plan, fn) if transforms is None else plan.then(*transforms)

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from textmix.engine import columns, seeds, specs, tf_private
 from textmix.engine.blocks import Block, Count
+from textmix.engine.demand import FieldUse, Path
 from textmix.engine.errors import TextmixError
 from textmix.engine.functions import function_name
 from textmix.engine.plans import Schema, Step
@@ -67,6 +68,13 @@ def _unbatched_spec(spec: Any) -> Any:
     if getattr(spec, "ragged_rank", 0) > 1:
         return tf.RaggedTensorSpec(spec.shape[1:], spec.dtype, spec.ragged_rank - 1)
     return tf.TensorSpec(spec.shape[1:], spec.dtype)
+
+
+def _leaf_paths(spec: specs.Spec, path: Path = ()) -> list[Path]:
+    """Returns the field to which each leaf of a spec belongs."""
+    if not isinstance(spec, Mapping):
+        return [path] * len(specs.leaves(spec))
+    return [found for key in sorted(spec) for found in _leaf_paths(spec[key], (*path, key))]
 
 
 class Traced:
@@ -198,6 +206,19 @@ class Traced:
         leaves = (next(computed) if index is None else found[index] for index in self._handed_on)
         return specs.assemble(self.spec, leaves, len(data))
 
+    def use(self, hands_all_on: bool = False) -> FieldUse:
+        """Says which fields the function computes with, and which it hands on."""
+        given, made = _leaf_paths(self._input_spec), _leaf_paths(self.spec)
+        pairs = [
+            (p, given[i])
+            for p, i in zip(made, self._handed_on, strict=True)
+            if i is not None and i < len(given)
+        ]
+        reads = [path for path, used in zip(given, self._used, strict=False) if used]
+        # A tuple is one field, which several fields may enter.
+        reads += [old for new, old in pairs if made.count(new) > 1 or not new]
+        return FieldUse(reads, origins=None if hands_all_on else dict(pairs))
+
     @property
     def nondeterminism(self) -> str | None:
         return nondeterminism.UNSEEDED if any(map(nondeterminism.draws, self.ops)) else None
@@ -258,6 +279,7 @@ def _step(
         traced.per_example,
         traced.nondeterminism,
         lambda ds: ds.map(fn),
+        use=traced.use(),
     )
 
 
@@ -281,6 +303,7 @@ def pure_filter(predicate: Callable[..., Any], schema: Schema) -> Step | None:
         lambda block: block.filtered(columns.to_numpy(traced(block.data)), Count.FILTERED),
         traced.per_example,
         graph=lambda dataset: dataset.filter(predicate),
+        use=traced.use(hands_all_on=True),
     )
 
 

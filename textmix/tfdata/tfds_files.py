@@ -78,7 +78,7 @@ def _cut(listed: Sequence[files.File], counts: Sequence[int], kind: str) -> list
         return tfrecords.cut(listed, Storage(""), counts)
     if kind == "array_record":
         return array_records.cut(listed, counts)
-    return list(map(parquet_files.column_spans, listed, itertools.repeat("data"), counts))
+    return list(map(parquet_files.column_ranges, listed, itertools.repeat("data"), counts))
 
 
 def _with_ids(chunk: Chunk, span: RowRange) -> Chunk:

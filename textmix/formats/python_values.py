@@ -1,0 +1,227 @@
+"""Turns columns into plain Python values for a step, and a step's results back into columns."""
+
+import itertools
+import json
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from textmix.engine import columns, dtypes, specs
+from textmix.engine.demand import RECORD, Demand, Path, paths
+from textmix.engine.errors import TextmixError
+from textmix.formats import tables
+
+_STATE_TYPES = "Return one type for all examples, or state it in output_types."
+_NUMBER_KINDS = {"b": "b", "i": "iu", "u": "iu", "f": "iuf"}  # What each kind of column accepts.
+
+
+class Misfit(TextmixError):
+    """A value is not of its field's type."""
+
+
+def record_column(values: Iterable[Any]) -> pa.Array:
+    """Returns a `RECORD` column. It lives only within the process that made it."""
+    return pa.array([pickle.dumps(value, 5) for value in values], pa.large_binary())
+
+
+def has_records(data: pa.Array) -> bool:
+    return pa.types.is_struct(data.type) and data.type.get_field_index(RECORD) >= 0
+
+
+def records(data: pa.Array, spec: specs.Spec) -> list[Any]:
+    """Returns each example as Python values, for a step whose `FieldUse` has `written`.
+
+    Right after a source of records or a Python step, these are the values as they were written.
+    After any other step they come from the columns, in which a list of dicts is a dict of lists.
+    """
+    if not has_records(data):
+        return _from_column(data, spec)
+    texts = data.field(RECORD).to_pylist()
+    return [json.loads(text.decode()) if text[:1] == b"{" else pickle.loads(text) for text in texts]
+
+
+def _from_column(column: pa.Array, spec: specs.Spec) -> list[Any]:
+    if isinstance(spec, Mapping | tuple):
+        parts = {k: _from_column(column.field(k), s) for k, s in specs.children(spec).items()}
+        rows = zip(*parts.values(), strict=True) if parts else itertools.repeat((), len(column))
+        return [
+            row if isinstance(spec, tuple) else dict(zip(parts, row, strict=True)) for row in rows
+        ]
+    if not specs.is_leaf(spec):
+        raise TextmixError(f"A Python step cannot take a {spec}. Make it dense, with a known rank.")
+    if not pa.types.is_large_list(column.type):
+        if spec.dtype == dtypes.string:
+            return list(map(_as_text, column.to_pylist()))
+        return columns.to_numpy(column).view(spec.dtype.numpy).tolist()
+    inner, edges = columns.values(column), columns.offsets_of(columns.lengths(column)).tolist()
+    flat: Any
+    if pa.types.is_primitive(inner.type):
+        flat = columns.to_numpy(inner).view(spec.dtype.numpy).copy()  # The step may write to it.
+    else:
+        flat = _from_column(inner, spec)
+    return [flat[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+def _as_text(data: bytes) -> str | bytes:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def infer(values: Sequence[Any], known: specs.Spec = None, rank: int = 0) -> specs.Spec:
+    """Returns the spec of the first values that are not None. `known` is that of the input field.
+
+    Lists of Python numbers are mostly tokens and masks, so they take 32 bits if they fit.
+    """
+    values = [value for value in values if value is not None]
+    if rank > tables.MAX_DEPTH:
+        raise TextmixError(f"{tables.TOO_DEEP} Flatten it.")
+    if not values:
+        fits = known and all(len(leaf.shape) >= rank for leaf in specs.leaves(known))
+        return known if fits else tables.listed("string", rank)
+    if isinstance(values[0], Mapping):
+        dicts = [value for value in values if isinstance(value, Mapping)]
+        keys = dict.fromkeys(key for each in dicts for key in each if isinstance(key, str))
+        inner = known if isinstance(known, Mapping) else {}
+        found = {
+            key: infer([each.get(key) for each in dicts], inner.get(key), rank) for key in keys
+        }
+        return {key: spec for key, spec in found.items() if spec != {}}
+    if isinstance(values[0], np.ndarray | np.generic) and values[0].dtype.kind in "biuf":
+        return tables.listed(values[0].dtype, rank + values[0].ndim)
+    if _is_sequence(values[0]):
+        return infer(
+            [item for row in filter(_is_sequence, values) for item in row], known, rank + 1
+        )
+    if isinstance(values[0], bool) or not isinstance(values[0], int | float):
+        return tables.listed(bool if isinstance(values[0], bool) else "string", rank)
+    if any(isinstance(value, float) for value in values):
+        return tables.listed("float32" if rank else "float64", rank)
+    is_small = rank and all(abs(value) < 2**31 for value in values if isinstance(value, int))
+    return tables.listed("int32" if is_small else "int64", rank)
+
+
+def to_column(
+    rows: Sequence[Any], spec: specs.Spec, demand: Demand, is_lenient: Callable[[int, Path], bool]
+) -> pa.Array:
+    """Returns the column of some dicts, with the fields that `demand` asks for.
+
+    Args:
+      rows: The examples.
+      spec: Their spec.
+      demand: What the later steps need.
+      is_lenient: Says whether a field of a row may have another type, if it is only handed on.
+    """
+
+    def field(leaf: specs.TensorSpec, path: Path) -> pa.Array:
+        if path not in demand.read and path not in demand.kept:
+            return tables.blank(leaf, len(rows))
+        name, is_read = ".".join(path), path in demand.read
+        try:
+            return _leaf([_picked(row, path) for row in rows], leaf, name, is_read)
+        except Misfit:
+            if is_read:
+                raise
+        parts = []
+        for index, row in enumerate(rows):
+            try:
+                parts.append(_leaf([_picked(row, path)], leaf, name, is_read))
+            except Misfit:
+                if not is_lenient(index, path):
+                    raise
+                tables.warn_of_mixed(name)
+                parts.append(tables.blank(leaf, 1))
+        return pa.concat_arrays(parts)
+
+    def walk(part: specs.Spec, path: Path) -> pa.Array:
+        if not isinstance(part, Mapping):
+            return field(part, path)
+        return columns.struct({key: walk(part[key], (*path, key)) for key in part}, len(rows))
+
+    data = walk(spec, ())
+    if not demand.written:
+        return data
+    return columns.struct({**columns.fields(data), RECORD: record_column(rows)}, len(rows))
+
+
+def read_all(spec: specs.Spec) -> Demand:
+    return Demand(paths(spec))
+
+
+def _picked(value: Any, path: Path) -> Any:
+    """Returns the value at a path. A list of dicts on the way gives a list."""
+    if not path or value is None:
+        return value
+    if isinstance(value, Mapping):
+        return _picked(value.get(path[0]), path[1:])
+    if _is_sequence(value):
+        return [_picked(item, path) for item in value]
+    raise Misfit(f"expected a dict with {path[0]!r}, found {value!r:.60}. {_STATE_TYPES}")
+
+
+def _leaf(values: list[Any], spec: specs.TensorSpec, name: str, is_read: bool) -> pa.Array:
+    """Returns the column of one field. Only a field that no step reads may hold None."""
+
+    def misfit(value: Any) -> Misfit:
+        kind = "text" if spec.dtype == dtypes.string else spec.dtype.name
+        return Misfit(
+            f"the field {name!r} holds the {type(value).__name__} {value!r:.60}, but its type is "
+            f"{'list of ' * len(spec.shape)}{kind}. {_STATE_TYPES}"
+        )
+
+    def filled(values: list[Any], empty: Any) -> list[Any]:
+        if is_read and any(value is None for value in values):
+            raise Misfit(
+                f"the field {name!r} is None or missing, and a later step reads it. Give it a "
+                "value, drop the example, or pass defaults= to the source."
+            )
+        return [empty if value is None else value for value in values]
+
+    def numbers(flat: np.ndarray, value: Any) -> np.ndarray:
+        wanted = spec.dtype.numpy
+        if flat.dtype != wanted and flat.size:
+            if flat.dtype.kind not in _NUMBER_KINDS.get(wanted.kind, ""):
+                raise misfit(value)
+            if wanted.kind != "f" and not np.array_equal(flat.astype(wanted), flat):
+                raise misfit(flat[flat.astype(wanted) != flat][0].item())
+        return flat.astype(wanted, copy=False).view(spec.dtype.stored)
+
+    def scalars(values: list[Any]) -> pa.Array:
+        if spec.dtype == dtypes.string:
+            values = filled(values, "")
+            for value in values:
+                if not isinstance(value, str | bytes):
+                    raise misfit(value)
+            try:
+                return pa.array(values, pa.large_binary())
+            except UnicodeEncodeError:
+                raise Misfit(f"the field {name!r} holds half of a surrogate pair.") from None
+        values = filled(values, spec.dtype.numpy.type(0).item())
+        for value in {type(value): value for value in values}.values():
+            if _is_sequence(value):
+                raise misfit(value)
+            numbers(np.array([value]), value)
+        return columns.from_numpy(numbers(np.array(values), max(values, key=abs, default=0)))
+
+    def lists(values: list[Any], rank: int) -> pa.Array:
+        if not rank:
+            return scalars(values)
+        values = filled(values, ())
+        for value in values:
+            if not _is_sequence(value):
+                raise misfit(value)
+        lengths = np.array([len(value) for value in values], np.int64)
+        are_vectors = all(isinstance(value, np.ndarray) and value.ndim == 1 for value in values)
+        if values and rank == 1 and are_vectors and spec.dtype != dtypes.string:
+            return columns.rows(np.concatenate([numbers(each, each) for each in values]), lengths)
+        return columns.rows(lists([item for row in values for item in row], rank - 1), lengths)
+
+    return lists(values, len(spec.shape))

@@ -1,0 +1,180 @@
+"""Which fields of a source's records are parsed, and what stands in for a null."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from textmix.engine import columns, specs
+from textmix.engine.demand import RECORD, Demand, Path
+from textmix.engine.errors import TextmixError
+from textmix.formats import python_values, tables
+
+Defaults = Mapping[str, Any]
+
+
+def as_defaults(defaults: Any) -> dict[str, Any]:
+    if not isinstance(defaults, Mapping | None) or not all(
+        isinstance(name, str) and isinstance(value, str | int | float | list)
+        for name, value in (defaults or {}).items()
+    ):
+        raise TextmixError(
+            "defaults must be a dict from a field's name or dotted path to text, a number or a "
+            f"list, such as {{'input': ''}}, not {defaults!r}."
+        )
+    return dict(sorted((defaults or {}).items()))
+
+
+def places(value: Any, name: str, create: bool = False) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yields each dict within a record that holds, or would hold, a field, and its key there."""
+    if isinstance(value, list):
+        for item in value:
+            yield from places(item, name, create)
+    elif isinstance(value, dict):
+        key, _, rest = (name, "", "") if name in value else name.partition(".")
+        if rest and create and value.get(key) is None:
+            value[key] = {}
+        yield from places(value.get(key), rest, create) if rest else [(value, key)]
+
+
+def with_defaults(record: dict[str, Any], defaults: Defaults) -> dict[str, Any]:
+    """Fills in the fields that are missing or null, in place."""
+    for name, default in defaults.items():
+        for holder, key in places(record, name, create=True):
+            if holder.get(key) is None:
+                holder[key] = copy.deepcopy(default)
+    return record
+
+
+def only(value: Any, fields: Collection[str] | None) -> Any:
+    """Returns the parts of a record that some names or dotted paths cover."""
+    if fields is None or not isinstance(value, dict | list):
+        return value
+    if isinstance(value, list):
+        return [only(item, fields) for item in value]
+    found = {}
+    for key, part in value.items():
+        inner = [name[len(key) + 1 :] for name in fields if name.startswith(f"{key}.")]
+        if key in fields or inner:
+            found[key] = part if key in fields else only(part, inner)
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """A source's fields, and what one task needs of them.
+
+    Attributes:
+      kind: The type of a record, as `tables.select` gives it.
+      fields: The source's argument.
+      defaults: The source's argument.
+      demand: What the task needs. With None, every field is read.
+      ignored: The columns of a table that are taken for nulls, as they have another type.
+    """
+
+    kind: pa.DataType
+    fields: Sequence[str] | None = None
+    defaults: Defaults = dataclasses.field(default_factory=dict)
+    demand: Demand | None = None
+    ignored: Collection[str] = ()
+
+    @property
+    def gives_records(self) -> bool:
+        return bool(self.demand and self.demand.written)
+
+    @functools.cached_property
+    def spec(self) -> specs.Spec:
+        return tables.spec(self.kind) | ({RECORD: specs.TEXT} if self.gives_records else {})
+
+    @functools.cached_property
+    def parsed(self) -> pa.DataType:
+        """The part of `kind` that is parsed."""
+        if self.demand is None:
+            return self.kind
+        return _within(self.kind, self.demand.read | self.demand.kept, ()) or pa.struct([])
+
+    @functools.cached_property
+    def optional(self) -> frozenset[Path]:
+        """The fields in which a null is no fault."""
+        return self.demand.kept - self.demand.read if self.demand else frozenset()
+
+    def _written(self, names: Sequence[str]) -> list[str]:
+        """Returns those columns of a table that go into its `RECORD` column."""
+        wanted = {path[:1] for path in self.demand.written} if self.demand else set()
+        offered = [name for name in names if not self.fields or name in tables.spec(self.kind)]
+        return [name for name in offered if wanted & {(), (name,)}]
+
+    def needed(self, names: Sequence[str]) -> list[str]:
+        """Returns those columns of a table that must be fetched."""
+        parsed = {field.name for field in self.parsed}
+        return sorted({*self._written(names), *parsed.intersection(names)})
+
+    def convert(self, table: pa.Table | pa.RecordBatch) -> tuple[pa.Array, dict[int, str]]:
+        """Returns the parsed fields of the good rows, and what is wrong with each other row."""
+        if self.ignored:
+            table = table.select([name for name in table.schema.names if name not in self.ignored])
+        return tables.convert(table, self.parsed, self.optional, self.defaults)
+
+    def finish(self, column: pa.Array, records: pa.Array | None) -> pa.Array:
+        """Adds the fields that were not parsed, and the records as they were written."""
+        if self.demand is None:
+            return column
+        found = columns.fields(_padded(column, tables.spec(self.kind), len(column)))
+        return columns.struct(found if records is None else {**found, RECORD: records}, len(column))
+
+    def record(self, value: dict[str, Any]) -> dict[str, Any]:
+        return only(with_defaults(value, self.defaults), self.fields)
+
+    def decode(self, table: pa.Table | pa.RecordBatch) -> tuple[pa.Array, dict[int, str]]:
+        """Like `convert` and `finish` in one, for the formats that hold tables."""
+        column, faults = self.convert(table)
+        if not self.gives_records:
+            return self.finish(column, None), faults
+        rows = tables.to_python(table, self._written(table.schema.names))
+        kept = np.delete(np.arange(len(rows)), list(faults))
+        return self.finish(
+            column, python_values.record_column(self.record(rows[row]) for row in kept)
+        ), faults
+
+
+def of_tables(
+    schemas: Sequence[pa.Schema], fields: Sequence[str] | None, defaults: Defaults, origin: str
+) -> Selection:
+    """Returns the columns of the first table, and those that `fields` or `defaults` name."""
+    named = [*(fields or ()), *defaults]
+    later = [field for schema in schemas[1:] if schema != schemas[0] for field in schema]
+    later = list(dict.fromkeys(later))
+    later += [pa.field(name, pa.scalar(value).type) for name, value in defaults.items()]
+    found = list(schemas[0])
+    for field in later:
+        if pa.types.is_null(field.type):
+            continue
+        is_new = not any(
+            tables.covers(field.name, path) for path in tables.leaves(pa.struct(found))
+        )
+        if is_new and any(f"{name}.".startswith(f"{field.name}.") for name in named):
+            found.append(field)
+        found = [field if f.name == field.name and pa.types.is_null(f.type) else f for f in found]
+    return Selection(tables.select(pa.struct(found), fields, origin), fields, defaults)
+
+
+def _within(kind: pa.DataType, wanted: Collection[Path], path: Path) -> pa.DataType | None:
+    if pa.types.is_struct(kind):
+        inner = {f.name: _within(f.type, wanted, (*path, f.name)) for f in kind}
+        kept = {name: part for name, part in inner.items() if part is not None}
+        return pa.struct(kept) if kept else None
+    if pa.types.is_large_list(kind):
+        item = _within(kind.value_type, wanted, path)
+        return None if item is None else pa.large_list(item)
+    return kind if path in wanted else None
+
+
+def _padded(column: pa.Array | None, spec: specs.Spec, size: int) -> pa.Array:
+    if not isinstance(spec, Mapping):
+        return tables.blank(spec, size) if column is None else column
+    found = {} if column is None else columns.fields(column)
+    return columns.struct({key: _padded(found.get(key), spec[key], size) for key in spec}, size)
