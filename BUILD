@@ -65,7 +65,7 @@ py_test(
     size = "large",
     srcs = glob(["tests/**/*.py"]),
     data = ["README.md", "pyproject.toml"] + glob([
-        "docs/*.md",
+        "docs/**/*.md",
         "examples/*.py",
         "tests/fixtures/**",
     ]),

@@ -9,6 +9,8 @@ import fsspec
 import hypothesis
 import pytest
 
+from tests import object_store
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # New processes can then import the tests' own modules.
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -92,3 +94,19 @@ def bucket():
         fsspec.filesystem("s3").mkdir("corpus")
         yield "s3://corpus"
     server.stop()
+
+
+@pytest.fixture(scope="module")
+def running_store():
+    with object_store.serving() as store:
+        yield store
+
+
+@pytest.fixture
+def store(running_store, monkeypatch):
+    """An empty, healthy store. Passing faults are retried for 20 seconds."""
+    monkeypatch.setenv("TEXTMIX_RETRY_SECONDS", "20")
+    running_store.objects.clear()
+    running_store.requests.clear()
+    running_store.fault = lambda request: None
+    return running_store

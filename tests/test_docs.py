@@ -7,10 +7,19 @@ from pathlib import Path
 
 import pytest
 
+import textmix
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # These need processes of their own, and their folders' tests run them.
 RUN_ELSEWHERE = ("frameworks.md", "service.md")
+
+
+@pytest.fixture(autouse=True)
+def no_tfds_folder_stays(request):
+    yield
+    if "t5.md" in request.node.name:
+        textmix.set_tfds_data_dir_override(None)
 
 
 def samples(page):

@@ -1,3 +1,6 @@
+from textmix import files
+from tests.helpers import BYTES
+from textmix.engine import streams
 import gzip
 import json
 import shutil
@@ -40,10 +43,11 @@ def test_a_sorted_cache_is_shuffled_globally(cache):
         assert 450 <= found.count(2) <= 550
 
 
-@pytest.mark.parametrize("group_bytes", [order.GROUP_BYTES, 20_000])
+@pytest.mark.parametrize("group_bytes", [order.WINDOW_BYTES, 20_000])
 @pytest.mark.parametrize("hosts", [1, 3])
 def test_each_epoch_is_a_new_permutation_over_all_hosts(cache, monkeypatch, group_bytes, hosts):
-    monkeypatch.setattr(order, "GROUP_BYTES", group_bytes)
+    monkeypatch.setattr(order, "WINDOW_BYTES", group_bytes)
+    monkeypatch.setattr(order, "TINY_BYTES", 0)
     task = range_task("t", 2, 9000, preprocessors=MARK)
     cache_task(task, cache, min_shards=7)
     options = {"use_cached": True, "num_epochs": 2}
@@ -188,5 +192,86 @@ def test_a_cache_on_an_object_store_is_read_through_a_bounded_copy(bucket, monke
         cache_task(task, f"{bucket}/cache", min_shards=8, overwrite=overwrite)
     textmix.set_global_cache_dirs([f"{bucket}/cache"])
     assert sorted(firsts(get_dataset(task, use_cached=True, shuffle=True))) == list(range(2, 2002))
+    assert not list(tmp_path.glob("shards/*"))
+    with streams.order_version(1):  # Only a run that continues a state of format 1 needs copies.
+        assert sorted(firsts(get_dataset(task, use_cached=True))) == list(range(2, 2002))
     assert 0 < sum(path.stat().st_size for path in tmp_path.glob("shards/*")) <= 10_000
     assert len(textmix.utils.list_files(f"{bucket}/cache/a/b/*")) == 9
+
+
+def remote_cache(store, name, examples, shards=4):
+    task = range_task(name, 2, examples, length=64, preprocessors=MARK)
+    cache_task(task, "s3://faulty/cache", min_shards=shards)
+    textmix.set_global_cache_dirs(["s3://faulty/cache"])
+    return task
+
+
+def loader_of(task, **options):
+    options |= {"sequence_length": {"targets": 64}, "batch_size": 8, "use_cached": True}
+    return textmix.Loader(task, **options)
+
+
+def test_a_large_remote_cache_starts_after_one_window(store, monkeypatch):
+    monkeypatch.setattr(order, "WINDOW_BYTES", 128 << 10)
+    fetched, read = [], files.read
+    task = remote_cache(store, "t", 40_000)
+    monkeypatch.setattr(files, "read", lambda *given: fetched.append(read(*given)) or fetched[-1])
+    with loader_of(task, lanes=8, shard_info=ShardInfo(1, 4)) as loader:
+        next(loader)
+    assert sum(map(len, fetched)) < sum(map(len, store.objects.values())) / 3
+
+
+def test_a_cache_gives_the_same_batches_from_a_disk_and_from_a_store(store, cache, monkeypatch):
+    monkeypatch.setattr(order, "WINDOW_BYTES", 64 << 10)
+    task = remote_cache(store, "t", 3000)
+    remote = [batch["targets"].tolist() for batch in loader_of(task, lanes=4, num_epochs=1)]
+    cache_task(task, cache, min_shards=4)
+    textmix.set_global_cache_dirs([cache])
+    assert [b["targets"].tolist() for b in loader_of(task, lanes=4, num_epochs=1)] == remote
+    assert sorted(row[0] for rows in remote for row in rows if row[0]) == list(range(2, 3002))
+
+
+def test_a_flipped_bit_in_a_shard_is_an_error(store):
+    task = remote_cache(store, "t", 100, shards=1)
+    (key,) = (key for key in store.objects if key.endswith(".arrow"))
+    data = bytearray(store.objects[key])
+    data[data.index(np.full(8, 50, np.int32).tobytes())] ^= 1
+    store.objects[key] = bytes(data)
+    with pytest.raises(TextmixError, match=rf"{key} is damaged: 'targets' fails its checksum"):
+        list(loader_of(task, num_epochs=1))
+
+
+def test_a_shard_that_may_not_be_read_is_not_called_damaged(store):
+    task = remote_cache(store, "t", 100)
+    store.fault = lambda request: 403 if request.key.endswith("arrow") and "*" not in request.key else None
+    with pytest.raises(TextmixError, match=r"Access denied.*\.arrow") as caught:
+        next(loader_of(task))
+    assert "again" not in str(caught.value)
+
+
+@pytest.mark.parametrize("other_seed", [0, 1])
+def test_two_builds_side_by_side_leave_a_whole_cache(store, monkeypatch, other_seed):
+    task = remote_cache(store, "t", 500, shards=1)
+    for moment in ("receipt-", "manifest.json"):
+        waiting = [lambda: cache_task(task, "s3://faulty/cache", overwrite=True, base_seed=other_seed)]
+
+        def fault(request, moment=moment, waiting=waiting):
+            if request.method == "PUT" and moment in request.key and waiting:
+                waiting.pop()()  # The other build runs from start to end, right here.
+
+        store.fault = fault
+        cache_task(task, "s3://faulty/cache", overwrite=True)
+        assert not waiting
+        assert firsts(get_dataset(task, use_cached=True)) == list(range(2, 502))
+
+
+def test_places_are_right_when_jobs_start_inside_a_file(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr("textmix.formats.lines.PIECE_BYTES", 64)
+    task = text_task("t", tmp_path / "a.txt", [f"line {number}" for number in range(1, 401)])
+    for shards in (7, 150):
+        cache_task(task, cache, min_shards=shards, overwrite=True)
+        options = {"sequence_length": {"targets": 64}, "batch_size": 100, "num_epochs": 1}
+        loader = textmix.Loader(task, use_cached=True, **options)
+        rows, segments = next(loader)["targets"], loader.explain()
+        texts = [BYTES.decode(rows[each.row, each.start : each.stop]) for each in segments]
+        assert texts == [f"line {each.line}" for each in segments] and len(texts) == 400

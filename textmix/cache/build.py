@@ -1,27 +1,28 @@
 """Builds a task's cache, and publishes it in one step."""
 
 import contextlib
+import dataclasses
 import errno
 import glob
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import filelock
-import pyarrow as pa
 from absl import logging
 
 from textmix import files, fingerprints
-from textmix.cache import directories, manifest, runners, store, writer
+from textmix.cache import directories, layout, manifest, runners, store, writer
 from textmix.cache import jobs as cache_jobs
 from textmix.cache import read as cached
-from textmix.cache.jobs import Job
+from textmix.cache.jobs import Job, Receipt
 from textmix.cache.manifest import Manifest, Shard, Split
 from textmix.definitions import base, identity
 from textmix.definitions.protocols import TaskDefinition
-from textmix.engine import shards, specs
+from textmix.engine import columns, shards, specs
 from textmix.engine.errors import TextmixError, check_positive
 from textmix.engine.plans import describe
 
@@ -36,10 +37,9 @@ def is_done(task: TaskDefinition, folder: str, seed: int | None = None) -> bool:
     """Returns whether a folder holds a whole cache of the task as it is now, or one of SeqIO's."""
     if (found := _published(folder)) is None:
         return files.exists(files.join(folder, manifest.SEQIO_MARK))
-    every = [shard for split in found.splits.values() for shard in split.shards]
     return (
         seed in (None, found.seed)
-        and not store.faults(folder, every)
+        and not store.faults(folder, _shards_of(found))
         and all(s in found.splits and not cached.changes(task, found, s) for s in task.splits)
     )
 
@@ -58,82 +58,176 @@ def _alone(folder: str) -> Iterator[None]:
 
 def _recut(folder: str, name: str, spec: Any, old: list[Shard], count: int) -> list[Shard]:
     """Writes the same examples to more files."""
-    kind, total = specs.empty(specs.from_json(spec)).type, sum(s.rows for s in old)
-    parts = [part for shard in old for part in store.open_shard(folder, shard, kind).batches()[0]]
-    column, found = pa.chunked_array(parts, kind), []
+    kinds = store.column_types(specs.empty(specs.from_json(spec)).type) | layout.PLACE_TYPES
+    edges, opened = [0, *itertools.accumulate(s.rows for s in old)], store.OpenShards(folder, old)
+
+    def pieces(start: int, stop: int, sources: list[Any]) -> Iterator[writer.Piece]:
+        for index, rows in store.overlapping(edges, start, stop):
+            shard, before = opened.get(index), len(sources)
+            sources += shard.sources
+            for _, piece in shard.rows(kinds, rows.start, rows.stop):
+                source, line = (columns.to_numpy(piece[key]) for key in layout.PLACE_TYPES)
+                moved = source + before, line + (source == 0) * old[index].lines_before
+                yield piece | dict(
+                    zip(layout.PLACE_TYPES, map(columns.from_numpy, moved), strict=True)
+                )
+
+    found = []
     for index in range(count):
-        start, stop = shards.bounds(total, shards.ShardInfo(index, count))
-        prefix = f"{quote(name, safe='')}-{index:05d}"
-        found += writer.write_shards(folder, prefix, column[start:stop].chunks, math.inf)
+        start, stop = shards.bounds(edges[-1], shards.ShardInfo(index, count))
+        prefix, sources = f"{quote(name, safe='')}-{index:05d}", list[Any]()
+        found += writer.write_shards(
+            folder, prefix, pieces(start, stop, sources), sources, math.inf
+        )
     return found
 
 
-def _split(jobs: Sequence[Job], source: dict[str, str], least: int) -> Split:
-    folder, counts, found = jobs[0].folder, writer.Counts(), []
-    sizes = store.sizes(folder)
-    for job in jobs:
-        if (receipt := cache_jobs.finished(job, sizes)) is None:
-            raise TextmixError(
-                f"job {job.number} left no whole files in {folder}. Every worker must reach that "
-                "folder. Run the command again to go on."
-            )
+def _split(
+    jobs: Sequence[Job], receipts: Sequence[Receipt], source: dict[str, str], least: int
+) -> Split:
+    """Puts the results of a split's jobs together."""
+    counts, found, spec, lines = writer.Counts(), [], receipts[0].spec, 0
+    for receipt in receipts:
         counts.add(receipt.counts)
-        found += receipt.shards
-        spec = receipt.spec
+        found += [dataclasses.replace(shard, lines_before=lines) for shard in receipt.shards]
+        lines = receipt.handover[0] + lines * receipt.handover[1]
     if len(found) < min(least, counts.stats["examples"]):
-        found = _recut(folder, jobs[0].split, spec, found, least)
-    return Split(spec, found, counts.stats, counts.id_ranges, source)
+        found = _recut(jobs[0].folder, jobs[0].split, spec, found, least)
+    content = fingerprints.digest([each for receipt in receipts for each in receipt.digests])
+    return Split(spec, found, counts.stats, counts.id_ranges, source | {"files": content})
 
 
-def _tidy(folder: str, old: Manifest | None, jobs: Sequence[Job]) -> None:
-    """Removes what the published cache does not need.
+def _shards_of(found: Manifest | None) -> list[Shard]:
+    return [shard for split in found.splits.values() for shard in split.shards] if found else []
 
-    On an object store another build may be running, so only this build's and the last's go.
+
+def _tidy(folder: str, spare: Iterable[str]) -> None:
+    """Removes those of some files that the published cache does not need.
+
+    A local folder is locked, so whatever killed builds left there can go too.
     """
-
-    def names(found: Manifest | None) -> set[str]:
-        return {s.file for split in found.splits.values() for s in split.shards} if found else set()
-
-    sizes = store.sizes(folder)
-    receipts = filter(None, (cache_jobs.finished(job, sizes) for job in jobs))
-    spare = names(old) | {shard.file for receipt in receipts for shard in receipt.shards}
-    spare |= {job.receipt.rpartition("/")[2] for job in jobs}
+    names = set(spare)
     if not files.is_remote(folder):
         patterns = [f"*-{'[0-9a-f]' * 12}.arrow", "receipt-*.json", ".*.partial"]
         found = files.list_files([files.join(glob.escape(folder), each) for each in patterns])
-        spare |= {path.rpartition("/")[2] for path in found}
-    for name in spare - names(manifest.read(folder)):
-        files.remove(files.join(folder, name))
+        names |= set(map(files.base_name, found))
+    names -= {shard.file for shard in _shards_of(manifest.read(folder))}
+    files.map_requests(files.remove, [files.join(folder, name) for name in names], [folder])
 
 
-def _build(
-    task: TaskDefinition, folder: str, seed: int, least: int, most: int | None, beam: Any
-) -> None:
-    steps, old = identity.of_steps(task), _published(folder)
-    sources = {split: identity.of_source(task.source, split, {}) for split in task.splits}
-    listings = {split: task.source._listing(split) for split in task.splits}
-    jobs: dict[str, list[Job]] = {}
-    for split, listing in listings.items():
-        limit = math.inf if most else writer.SHARD_BYTES
-        key = [task.name, split, steps, sources[split], seed, limit]
-        jobs[split] = [
-            Job(task.name, split, folder, seed, fingerprints.digest([key, n, cut]), n, cut, limit)
-            for n, cut in enumerate(cache_jobs.ranges(task, split, listing, least, most))
+@dataclasses.dataclass(frozen=True)
+class _Build:
+    """One build of a task's cache. `least` and `most` bound the files of a split."""
+
+    task: TaskDefinition
+    folder: str
+    seed: int
+    least: int
+    most: int | None
+    listed: files.Listed = dataclasses.field(default_factory=dict)
+
+    def _jobs(self, split: str, steps: Any) -> tuple[list[Job], dict[str, str], bool]:
+        """Returns a split's jobs, its source's outline, and whether a step is Python."""
+        task, limit = self.task, math.inf if self.most else writer.SHARD_BYTES
+        with files.pinned(self.listed):
+            listing = task.source._listing(split)
+            found, reader = (
+                (listing.files, listing.identity) if listing else task.source._contents(split)
+            )
+            kinds = cache_jobs.examine(task, split, listing)
+        source, cuts = (
+            identity.outline(found, reader),
+            cache_jobs.ranges(listing, kinds, self.least, self.most),
+        )
+        key = fingerprints.digest(
+            [
+                manifest.FORMAT_VERSION,
+                task.name,
+                split,
+                steps,
+                source,
+                self.seed,
+                limit,
+                self.least,
+                len(cuts),
+            ]
+        )
+        jobs = [
+            Job(
+                task.name,
+                split,
+                self.folder,
+                self.seed,
+                f"{key}-{number}",
+                number,
+                cut,
+                limit,
+                hashed,
+            )
+            for number, (cut, hashed) in enumerate(
+                zip(cuts, cache_jobs.shares(found, len(cuts)), strict=True)
+            )
         ]
-    every, sizes = [job for each in jobs.values() for job in each], store.sizes(folder)
-    waiting = [job for job in every if cache_jobs.finished(job, sizes) is None]
-    if len(waiting) < len(every):
-        logging.info("Going on from %d finished jobs of %d.", len(every) - len(waiting), len(every))
-    if beam is None:
-        runners.run_here(task, waiting, listings)
-    elif waiting:
-        runners.run_on_beam(waiting, *beam)
-    for split, source in sources.items():
-        if identity.of_source(task.source, split, source)["files"] != source["files"]:
-            raise TextmixError(f"the files of split {split!r} changed meanwhile. Cache it again.")
-    splits = {split: _split(each, sources[split], least) for split, each in jobs.items()}
-    manifest.write(folder, Manifest(task.name, seed, steps, splits))
-    _tidy(folder, old, every)
+        return jobs, source, kinds.has_python
+
+    def _run(self, jobs: list[Job], has_python: bool, beam: Any) -> dict[str, Receipt]:
+        done = cache_jobs.receipts(self.folder, jobs)
+        waiting = [job for job, receipt in zip(jobs, done, strict=True) if receipt is None]
+        if len(waiting) < len(jobs):
+            logging.info(
+                "Going on from %d finished jobs of %d.", len(jobs) - len(waiting), len(jobs)
+            )
+        if beam is None:
+            runners.run_here(self.task, waiting, self.listed, has_python)
+        elif waiting:
+            runners.run_on_beam(waiting, self.listed, *beam)
+        found = {}
+        for job, receipt in zip(jobs, cache_jobs.receipts(self.folder, jobs), strict=True):
+            if receipt is None:
+                raise TextmixError(
+                    f"job {job.number} left no whole files in {self.folder}. Every worker must "
+                    "reach that folder. Run the command again to go on."
+                )
+            found[job.name] = receipt
+        return found
+
+    def publish(self, old: Manifest | None, beam: Any) -> None:
+        """Builds the cache, and replaces `old`, which is the one that was there at the start.
+
+        An object store has no locks, so another build may use the shards of any receipt. A build
+        therefore removes only those of `old`, and those that it has recut, as the other one would.
+        """
+        task, steps, splits = self.task, identity.of_steps(self.task), {}
+        planned = {split: self._jobs(split, steps) for split in task.splits}
+        every = [job for jobs, _, _ in planned.values() for job in jobs]
+        receipts = self._run(every, any(python for _, _, python in planned.values()), beam)
+        spare = [*_shards_of(old)]
+        for split, (jobs, source, _) in planned.items():
+            own = [receipts[job.name] for job in jobs]
+            splits[split] = found = _split(jobs, own, source, self.least)
+            if (
+                identity.of_source(task.source, split, found.source)["files"]
+                != found.source["files"]
+            ):
+                raise TextmixError(
+                    f"the files of split {split!r} changed meanwhile. Cache it again."
+                )
+            written = [shard for receipt in own for shard in receipt.shards]
+            spare += written if len(written) != len(found.shards) else []
+        manifest.write(self.folder, new := Manifest(task.name, self.seed, steps, splits))
+        if problems := store.faults(self.folder, _shards_of(new)):
+            raise TextmixError(f"{problems[0]} Another build may have removed it. Run this again.")
+        _tidy(self.folder, [*(shard.file for shard in spare), *(job.receipt for job in every)])
+
+
+def _build(build: _Build, beam: Any) -> None:
+    old = _published(build.folder)
+    try:
+        build.publish(old, beam)
+    except TextmixError:
+        # The same build may have run beside this one, finished first, and removed the receipts.
+        if _published(build.folder) == old or not is_done(build.task, build.folder, build.seed):
+            raise
 
 
 def cache_task(
@@ -178,7 +272,7 @@ def cache_task(
     try:
         with _alone(folder):
             if overwrite or not is_done(task, folder, base_seed):
-                _build(task, folder, base_seed or 0, min_shards or 1, max_shards, beam)
+                _build(_Build(task, folder, base_seed or 0, min_shards or 1, max_shards), beam)
     except (TextmixError, OSError) as error:
         if str(error).startswith(f"Task {task.name!r}"):
             raise

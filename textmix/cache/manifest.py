@@ -1,13 +1,15 @@
 """The manifest: the one file whose presence says that a cache is whole. See docs/cache.md."""
 
 import dataclasses
+import functools
+import itertools
 import json
 from typing import Any
 
 from textmix import files
 from textmix.engine.errors import TextmixError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = "manifest.json"
 SEQIO_MARK = "COMPLETED"  # The file that says so of a cache that SeqIO wrote.
 
@@ -18,10 +20,21 @@ class Damaged(TextmixError):
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
+    """A file of examples. Format 1 has only the first four fields.
+
+    Attributes:
+      index: The position, size and CRC-32 of the JSON that lists the file's record batches.
+      sources: The same for the list of the source's files from which its examples come.
+      lines_before: What to add to the line numbers of the first file in that list.
+    """
+
     file: str
     rows: int
     bytes: int
     sha256: str
+    index: list[int] | None = None
+    sources: list[int] | None = None
+    lines_before: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +55,19 @@ class Split:
     id_ranges: dict[str, list[int]]
     source: dict[str, str]
 
+    @property
+    def rows(self) -> int:
+        return self.stats["examples"]
+
+    @functools.cached_property
+    def bytes(self) -> int:
+        return sum(shard.bytes for shard in self.shards)
+
+    @functools.cached_property
+    def edges(self) -> list[int]:
+        """The row at which each shard starts, and the end."""
+        return [0, *itertools.accumulate(shard.rows for shard in self.shards)]
+
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
@@ -49,10 +75,11 @@ class Manifest:
     seed: int
     fingerprint: dict[str, Any]
     splits: dict[str, Split]
+    format_version: int = FORMAT_VERSION
 
 
 def write(folder: str, manifest: Manifest) -> None:
-    found = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    found = dataclasses.asdict(manifest)
     files.write(files.join(folder, NAME), json.dumps(found, indent=1).encode())
 
 
@@ -63,7 +90,7 @@ def read(folder: str) -> Manifest:
         found = json.loads(text)
         if (version := found.pop("format_version")) <= FORMAT_VERSION:
             splits = {name: _split(split) for name, split in found["splits"].items()}
-            return Manifest(found["task"], found["seed"], found["fingerprint"], splits)
+            return Manifest(found["task"], found["seed"], found["fingerprint"], splits, version)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Damaged(f"{path} is damaged ({error!r}). Cache the task again.") from error
     raise TextmixError(

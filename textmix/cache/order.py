@@ -1,19 +1,32 @@
-"""The order in which a cache's rows are read. The row at any position is a function of the seed."""
+"""The order in which a lane reads a cache's rows. It is the same wherever the cache is stored.
 
-import itertools
-from collections.abc import Iterator, Sequence
+A small split is dealt to the lanes row by row, and each lane permutes all its rows. A larger one is
+dealt in chunks of consecutive rows, and each lane permutes a window of random chunks at a time.
+Chunks hold equally many rows, so dealing them in turn gives each to the lane that has the fewest.
+"""
+
+from textmix.engine import shards
+from textmix.engine.shards import ShardInfo
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from textmix.cache.manifest import Shard
-from textmix.engine import columns, seeds, shards
+from textmix.cache.manifest import Split
+from textmix.engine import columns, seeds
 from textmix.engine.compiled import compiled
-from textmix.engine.shards import ShardInfo
+from textmix.engine.requests import ReadRequest
+from textmix.engine.streams import State
+from textmix.reading import sharding
 
 # These decide the order, so a change to them needs a new version of the loader's state.
-GROUP_BYTES = 4 << 30  # A larger cache is shuffled in groups of ranges, for local reads.
-_RANGE_BYTES = 512 << 20
+WINDOW_BYTES = 192 << 20  # The windows of all tasks and lanes together.
+TINY_BYTES = 256 << 10  # A split up to this size is small, whatever its share.
+_MAX_CHUNK_BYTES, _MIN_CHUNK_BYTES = 512 << 10, 128 << 10
+_UNSHUFFLED_CHUNKS = 16
 _SORTED_ROWS = 4096  # A Feistel network mixes poorly on fewer.
+WHOLE_CHUNK_BYTES = 4 << 20  # How much to fetch at a time of a split that is read at random.
 
 
 @compiled
@@ -45,39 +58,102 @@ def permuted(start: int, stop: int, size: int, seed: int) -> np.ndarray:
     return _feistel(start, stop, size, seeds.scramble(np.arange(6), seed))
 
 
+def rough_row_bytes(split: Split) -> int:
+    """Returns a row's stored size, or 0 for a tiny split.
+
+    It is rounded up to three significant bits, so that other shards seldom change it.
+    """
+    if split.bytes <= TINY_BYTES:
+        return 0
+    exact = -(-split.bytes // split.rows)
+    shift = max(exact.bit_length() - 3, 0)
+    return -(-exact >> shift) << shift
+
+
+class Draw(NamedTuple):
+    """The next rows, the state after them, and the chunks that it is time to fetch."""
+
+    rows: np.ndarray
+    state: State
+    due: np.ndarray
+
+
 class Order:
-    """One reader's rows: every n-th of a cache that is one group, or else a range of them."""
+    """One lane's rows.
 
-    def __init__(self, found: Sequence[Shard], shard: ShardInfo):
-        rows, size = sum(each.rows for each in found), sum(each.bytes for each in found)
-        if size <= GROUP_BYTES:
-            self._stride, self._groups = shard.num_shards, 1
-            self._starts = np.array([shard.index])
-            self._sizes = np.array([len(range(shard.index, rows, shard.num_shards))])
+    Attributes:
+      is_small: Whether the split is dealt row by row.
+      chunk_rows: The rows in each chunk but the split's last.
+      window_chunks: The most chunks from which the lane draws at a time.
+    """
+
+    def __init__(self, split: Split, request: ReadRequest):
+        self._request, self._rows = request, split.rows
+        row_bytes, budget = rough_row_bytes(split), int(WINDOW_BYTES * min(request.order_share, 1))
+        self.is_small = row_bytes * split.rows <= budget
+        window = budget // request.shard.num_shards
+        chunk = min(_MAX_CHUNK_BYTES, max(window // 4, min(window, _MIN_CHUNK_BYTES)))
+        self.chunk_rows = max(
+            1, (WHOLE_CHUNK_BYTES if self.is_small else chunk) // (row_bytes or 1)
+        )
+        self._chunks = -(-split.rows // self.chunk_rows)
+        self.window_chunks = self._chunks
+        if not self.is_small:
+            most = math.inf if request.shuffle else _UNSHUFFLED_CHUNKS
+            self.window_chunks = int(max(1, min(window // (self.chunk_rows * row_bytes), most)))
+
+    def _permuted(self, epoch: int, count: int, start: int, stop: int) -> np.ndarray:
+        """Returns the places `start:stop` in the order of the lane's `count` rows or chunks."""
+        if not self._request.shuffle:
+            return np.arange(start, stop)
+        return permuted(start, stop, count, self._request.order_seed("cache", epoch))
+
+    def draws(self, epoch: int, state: State, step: int) -> Iterator[Draw]:
+        """Yields an epoch's rows from a state on, up to `step` at a time."""
+        if not self.is_small:
+            yield from self._by_window(epoch, *(state or (0, 0)), step=step)
             return
-        ranges = [
-            len(range(*shards.bounds(each.rows, ShardInfo(index, ways))))
-            for each in found
-            for ways in [-(-each.bytes // _RANGE_BYTES)]
-            for index in range(ways)
-        ]
-        edges = np.unique(columns.offsets_of(np.array(ranges)).clip(*shards.bounds(rows, shard)))
-        self._stride, self._groups = 1, -(-size // (GROUP_BYTES * shard.num_shards))
-        self._starts, self._sizes = edges[:-1], np.diff(edges)
+        count = sharding.record_count(self._rows, self._request.shard, epoch)
+        due = np.arange(self._chunks)
+        for start in range(state or 0, count, step):
+            stop = min(start + step, count)
+            own, request = self._permuted(epoch, count, start, stop), self._request
+            rows = sharding.record_positions(own, self._rows, request.shard, epoch, request.deal_seed)
+            yield Draw(rows, stop, due)
+            due = due[:0]
 
-    def rows(self, seed: int | None, position: int, step: int) -> Iterator[tuple[np.ndarray, int]]:
-        """Yields an epoch's rows from a position on, with the position after them."""
-        count, first = len(self._sizes), 0
-        ranges = np.arange(count) if seed is None else seeds.permutation(count, seed)
-        for number, group in enumerate(np.array_split(ranges, self._groups)):
-            edges = columns.offsets_of(self._sizes[group])
-            size = int(edges[-1])
-            cuts = itertools.chain(range(max(position - first, 0), size, step), [size])
-            for start, stop in itertools.pairwise(cuts):
-                chosen = np.arange(start, stop)
-                if seed is not None:
-                    chosen = permuted(start, stop, size, seeds.derive(seed, number))
-                within = np.searchsorted(edges, chosen, "right") - 1 if len(group) > 1 else 0
-                offsets = (chosen - edges[within]) * self._stride
-                yield self._starts[group[within]] + offsets, first + stop
-            first += size
+    def _window(self, epoch: int, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the first row and the size of each of a window's chunks, or none past the end.
+
+        The lanes take whole chunks in turn. The rows that are left are cut into one even range for
+        each, so that all lanes get equally many rows. An epoch's windows are equally wide.
+        """
+        shard, lanes = self._request.shard, self._request.shard.num_shards
+        turns, left = divmod(self._rows, lanes * self.chunk_rows)
+        count = turns + bool(left)
+        windows = max(1, -(-count // self.window_chunks))
+        ends = (min(count * each // windows, count) for each in (number, number + 1))
+        own = self._permuted(epoch, count, *ends)
+        dealt = sharding.record_positions(own, count * lanes, shard, epoch, self._request.deal_seed)
+        start, stop = shards.bounds(left, ShardInfo((shard.index + epoch) % lanes, lanes))
+        firsts = np.where(own < turns, dealt * self.chunk_rows, self._rows - left + start)
+        return firsts, np.where(own < turns, self.chunk_rows, stop - start)
+
+    def _by_window(self, epoch: int, number: int, position: int, step: int) -> Iterator[Draw]:
+        (firsts, sizes), announced = self._window(epoch, number), 0
+        while len(firsts):
+            following = self._window(epoch, number + 1)
+            later = following[0] if len(following[0]) else self._window(epoch + 1, 0)[0]
+            upcoming, edges = np.append(firsts, later) // self.chunk_rows, columns.offsets_of(sizes)
+            size, seed = int(edges[-1]), self._request.order_seed("window", epoch, number)
+            for start in range(position, size, step):
+                chosen = np.arange(start, stop := min(start + step, size))
+                if self._request.shuffle:
+                    chosen = permuted(start, stop, size, seed)
+                owners = np.searchsorted(edges, chosen, "right") - 1
+                # The next window is fetched while this one is read, but not before a first batch.
+                ahead = len(firsts) + len(later) * (start - position) // (size - position)
+                due, announced = upcoming[announced:ahead], ahead
+                yield Draw(firsts[owners] + chosen - edges[owners], [number, stop], due)
+            announced = max(announced - len(firsts), 0)
+            (firsts, sizes), number, position = following, number + 1, 0

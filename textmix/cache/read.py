@@ -3,13 +3,14 @@
 import dataclasses
 import glob
 import importlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from absl import logging
 
 from textmix import files, fingerprints
-from textmix.cache import directories, fetching, manifest, order, store
+from textmix.cache import directories, fetching, format1, manifest, order, store
 from textmix.definitions import identity
 from textmix.definitions.pipeline import Pipeline
 from textmix.definitions.protocols import TaskDefinition
@@ -22,6 +23,11 @@ from textmix.preprocessors import eos, roles
 
 # Steps that read nothing of the output features but their lengths, and no other feature.
 _BY_LENGTH = (eos.append_eos, eos.append_eos_after_trim)
+_TEMPLATES = ("template", "preprocess_tensorflow_examples")
+_ROUNDED = (
+    "%sthe cache in %s is from a version whose templates rounded floats to 6 digits, as in "
+    "1.25e+06. If a template of this task names a float, run `textmix cache --overwrite`."
+)
 
 
 class Stale(TextmixError):
@@ -101,13 +107,15 @@ class CachedSplit:
     def stats(self) -> Mapping[str, int]:
         return self.split.stats
 
-    def identity(self) -> str:
-        """Returns a digest of the content. A rebuilt cache of one group keeps its order."""
-        layout = [[shard.rows, shard.bytes] for shard in self.split.shards]
-        large = sum(size for _, size in layout) > order.GROUP_BYTES
+    def identity(self, order_version: int) -> str:
+        """Returns a digest of the content, and of the sizes from which its order follows."""
+        layout: Any = order.rough_row_bytes(self.split)
+        if order_version == 1:
+            sizes = [[shard.rows, shard.bytes] for shard in self.split.shards]
+            layout = sizes if self.split.bytes > format1.GROUP_BYTES else None
         counts = {key: count for key, count in self.stats.items() if not key.endswith("_chars")}
         source = self.split.source
-        parts = [source["files"], source["reader"], counts, self.steps, layout if large else None]
+        parts = [source["files"], source["reader"], counts, self.steps, layout]
         return fingerprints.digest(parts)[:16]
 
     def pipeline(self, task: TaskDefinition, request: ReadRequest) -> Pipeline:
@@ -119,10 +127,9 @@ class CachedSplit:
                 for key, each in spec.items()
                 if key in features or key in request.wanted.keep
             }
-        fetcher = fetching.Fetcher(self.folder, self.split, spec)
         fillers = self._fillers(spec, features) if plain and request.wanted.lengths_only else None
-        step = fetcher.blank_step(fillers) if fillers else fetcher.step()
-        rows = fetching.row_epochs(self.split, request)
+        reader = fetching.Reader(self.folder, self.split, spec, request, fillers)
+        step, rows = reader.step(), reader.row_epochs
         size = fetching.row_bytes(self.split, spec)
         return Pipeline(rows, step.schema, (step,), shuffled=True, row_bytes=size)
 
@@ -137,6 +144,18 @@ class CachedSplit:
                 return None
             found[key] = lowest
         return found
+
+
+def _may_hold_rounded_numbers(task: TaskDefinition, found: manifest.Manifest, split: str) -> bool:
+    """Returns whether a template, which used to keep six digits, may have been given a float."""
+    if not any(name in _TEMPLATES for name, _ in found.fingerprint["steps"]):
+        return False
+    try:
+        listing = task.source._listing(split)
+    except Exception:  # Without the source, it cannot be ruled out.
+        return True
+    seen = [found.splits[split].spec, listing and specs.to_json(listing.spec)]
+    return listing is None or re.search(r"float\d\d", repr(seen)) is not None
 
 
 def open_split(task: TaskDefinition, split: str) -> Any:
@@ -156,6 +175,8 @@ def open_split(task: TaskDefinition, split: str) -> Any:
         )
     if problems := store.faults(folder, found.splits[split].shards):
         raise TextmixError(f"{label}{problems[0]} Cache the task again.")
+    if found.format_version == 1 and _may_hold_rounded_numbers(task, found, split):
+        logging.warning(_ROUNDED, label, folder)
     steps = [found.seed, [digest for _, digest in found.fingerprint["steps"]]]
     return CachedSplit(folder, found.splits[split], steps)
 

@@ -93,7 +93,7 @@ class SeqioSplit:
 
         return mapping.map_step(restore, schema, batched=flat)
 
-    def identity(self) -> str:
+    def identity(self, order_version: int) -> str:
         return identity.sampled_digest(self.source, self.source.splits[0])
 
     def pipeline(self, task: TaskDefinition, request: ReadRequest) -> Pipeline:

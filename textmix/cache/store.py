@@ -1,25 +1,31 @@
-"""Opens and checks shards. Those on an object store are read through a bounded local copy."""
+"""Reads ranges of rows from shards, on a local disk or an object store, and checks them."""
 
+import bisect
 import contextlib
+import functools
 import glob
 import hashlib
+import itertools
+import json
 import os
 import threading
-import weakref
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from textmix import files
+from textmix.cache import layout
 from textmix.cache.manifest import Shard
 from textmix.engine import columns
 from textmix.engine.errors import TextmixError
 
 _READ_BYTES = 32 << 20
 _LOCAL_BYTES = 32 << 30
-_AGAIN = "Cache the task again."
+_OPEN_SHARDS = 4096
 
 
 def sizes(folder: str) -> dict[str, int]:
@@ -63,9 +69,7 @@ def _make_room(copies: Path, needed: int) -> None:
             path.unlink(missing_ok=True)
 
 
-def _mapped(folder: str, shard: Shard) -> pa.MemoryMappedFile:
-    if not files.is_remote(folder):
-        return pa.memory_map(files.locate(files.join(folder, shard.file))[1])
+def _local_copy(folder: str, shard: Shard) -> pa.MemoryMappedFile:
     copy = files.home() / "shards" / f"{shard.sha256}.arrow"
     while True:
         with contextlib.suppress(FileNotFoundError):
@@ -77,49 +81,145 @@ def _mapped(folder: str, shard: Shard) -> pa.MemoryMappedFile:
 
 
 class OpenShard:
-    """A shard's record batches, mapped into memory when first needed. No file stays open."""
+    """Reads a shard's rows. A local shard is mapped into memory, and no file stays open.
 
-    def __init__(self, folder: str, shard: Shard, kind: pa.DataType):
-        self._folder, self._shard, self._kind = folder, shard, kind
+    With `copies`, a remote shard is copied whole to the local disk first.
+    """
+
+    def __init__(self, folder: str, shard: Shard, copies: bool = False):
+        self._folder, self._shard, self.path = folder, shard, files.join(folder, shard.file)
+        self._is_remote, self._copies = files.is_remote(folder), copies
         self._lock = threading.Lock()
-        self._opened: tuple[list[pa.Array], np.ndarray] | None = None
+        self._mapped: np.ndarray | None = None
+        self._batches: list[layout.Batch] = []
+        self._edges: list[int] = []
 
-    def _column(self, batch: pa.RecordBatch) -> pa.Array:
-        if pa.types.is_struct(self._kind):
-            found = {field.name: batch[field.name] for field in self._kind}
-            column = columns.struct(found, batch.num_rows)
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (files.MissingFileError, FileNotFoundError) as error:
+            raise TextmixError(
+                f"The shard {self.path} is gone. If the cache was rebuilt, start the run again."
+            ) from error
+        except PermissionError as error:
+            raise TextmixError(f"Access denied to {self.path}. Check its permissions.") from error
+        except (TextmixError, MemoryError):
+            raise
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            EOFError,
+            StopIteration,
+            pa.ArrowException,
+        ) as error:
+            if getattr(error, "errno", None):
+                raise TextmixError(f"Cannot read the shard {self.path}: {error}") from error
+            raise TextmixError(
+                f"The shard {self.path} is damaged: {error}. Cache the task again (--overwrite)."
+            ) from error
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        if self._mapped is not None:
+            data = self._mapped[start:stop]
         else:
-            column = batch["value"]
-        column.validate(full=True)  # Compiled code trusts the offsets.
-        if column.type != self._kind:
-            raise ValueError(f"it holds {column.type}, not {self._kind}")
+            data = np.frombuffer(files.read(self.path, start, stop), np.uint8)
+        if len(data) != stop - start:
+            raise ValueError("it ends too early")
+        return data
+
+    def _json(self, position: int, size: int, checksum: int) -> Any:
+        if zlib.crc32(text := self._read(position, position + size).tobytes()) != checksum:
+            raise ValueError("its index fails its checksum")
+        return json.loads(text)
+
+    def _open(self) -> None:
+        shard = self._shard
+        with self._lock:
+            if self._edges:
+                return
+            if self._copies and self._is_remote:
+                with _local_copy(self._folder, shard) as source:
+                    self._mapped = np.frombuffer(source.read_buffer(), np.uint8)
+            elif not self._is_remote:
+                with pa.memory_map(files.locate(self.path)[1]) as source:
+                    self._mapped = np.frombuffer(source.read_buffer(), np.uint8)
+            if shard.index:
+                self._batches = [layout.Batch(*each) for each in self._json(*shard.index)]
+            else:
+                self._batches = layout.scan(self._read, shard.bytes, shard.rows)
+            edges = [0, *itertools.accumulate(batch.rows for batch in self._batches)]
+            if edges[-1] != shard.rows or edges != sorted(edges):
+                raise ValueError(f"it has {edges[-1]} rows, not {shard.rows}")
+            self._edges = edges
+
+    def _column(self, batch: layout.Batch, key: str, kind: pa.DataType, rows: range) -> pa.Array:
+        def read(name: str, kind: pa.DataType) -> pa.Array:
+            buffers = iter(batch.buffers[name])
+            return layout.read_rows(self._read, kind, buffers, rows.start, rows.stop)
+
+        column = read(key, kind)
+        if self._shard.index:
+            stored = columns.to_numpy(read(layout.CHECKSUM + key, pa.uint32()))
+            if not np.array_equal(layout.checksums(column), stored):
+                raise ValueError(f"{key!r} fails its checksum")
         return column
 
-    def _open(self) -> tuple[list[pa.Array], np.ndarray]:
-        path = files.join(self._folder, self._shard.file)
-        try:
-            with _mapped(self._folder, self._shard) as source:
-                reader = pa.ipc.open_file(source)
-                parts = [
-                    self._column(reader.get_batch(i)) for i in range(reader.num_record_batches)
-                ]
-            edges = columns.offsets_of(np.array(list(map(len, parts)), np.int64))
-            if edges[-1] != self._shard.rows:
-                raise ValueError(f"it has {edges[-1]} rows, not {self._shard.rows}")
-        except (OSError, ValueError, KeyError, pa.ArrowException) as error:
-            raise TextmixError(f"Cannot read the shard {path}: {error} {_AGAIN}") from error
-        return parts, edges
+    def rows(
+        self, kinds: Mapping[str, pa.DataType], start: int, stop: int
+    ) -> Iterator[tuple[int, dict[str, pa.Array]]]:
+        """Yields a range of rows, a record batch at a time: its first row, and its columns."""
+        with self._explained():
+            self._open()
+            for number, rows in overlapping(self._edges, start, stop):
+                batch = self._batches[number]
+                found = {key: self._column(batch, key, kind, rows) for key, kind in kinds.items()}
+                yield self._edges[number] + rows.start, found
 
-    def batches(self) -> tuple[list[pa.Array], np.ndarray]:
-        """Returns the batches as columns, and the row at which each starts."""
-        with self._lock:
-            self._opened = self._opened or self._open()
-            return self._opened
+    def lengths(
+        self, keys: Sequence[str], start: int, stop: int
+    ) -> Iterator[tuple[int, dict[str, pa.Array]]]:
+        """Like `rows`, but gives the number of values in each row, and reads none of them."""
+        with self._explained():
+            self._open()
+            for number, rows in overlapping(self._edges, start, stop):
+                found = {}
+                for key in keys:
+                    _, offsets, _, (_, size) = self._batches[number].buffers[key]
+                    edges = layout.read_offsets(self._read, offsets, rows.start, rows.stop)
+                    if edges[-1] > size:
+                        raise ValueError("an offset is out of range")
+                    found[key] = columns.from_numpy(np.diff(edges))
+                yield self._edges[number] + rows.start, found
+
+    @functools.cached_property
+    def sources(self) -> list[list[Any]]:
+        """The path of each source file that the examples come from, and the name of its unit."""
+        with self._explained():
+            self._open()
+            return self._json(*self._shard.sources) if self._shard.sources else []
 
 
-_OPEN: weakref.WeakValueDictionary[tuple, OpenShard] = weakref.WeakValueDictionary()
+def overlapping(edges: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, range]]:
+    """Yields each of the ranges between `edges` that holds some of `start:stop`, and which."""
+    for number in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
+        first, end = edges[number : number + 2]
+        if rows := range(max(start, first) - first, min(stop, end) - first):
+            yield number, rows
 
 
-def open_shard(folder: str, shard: Shard, kind: pa.DataType) -> OpenShard:
-    """Returns a shard with the columns of a type. All readers in a process share it."""
-    return _OPEN.setdefault((folder, shard, kind), OpenShard(folder, shard, kind))
+class OpenShards:
+    """The shards of a split. Those that were used last stay open."""
+
+    def __init__(self, folder: str, shards: Sequence[Shard], copies: bool = False):
+        # A copy's disk space is free only once nothing maps it.
+        kept = 1 if copies and files.is_remote(folder) else _OPEN_SHARDS
+        self.get = functools.lru_cache(kept)(lambda index: OpenShard(folder, shards[index], copies))
+
+
+def column_types(kind: pa.DataType) -> dict[str, pa.DataType]:
+    """Each feature is a column. An example that is no dict is the one column `value`."""
+    return (
+        {field.name: field.type for field in kind} if pa.types.is_struct(kind) else {"value": kind}
+    )

@@ -5,23 +5,32 @@ import dataclasses
 import hashlib
 import io
 import itertools
+import json
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import pyarrow as pa
 
 from textmix import files
+from textmix.cache import layout
 from textmix.cache.manifest import Shard
 from textmix.engine import columns
 
 _BATCH_BYTES = 8 << 20
 SHARD_BYTES = 256 << 20
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+Piece = dict[str, pa.Array]  # Some examples' features, with `layout.SOURCE` and `layout.LINE`.
 
 
-class _Hashing(io.RawIOBase):
+class _Sink(io.RawIOBase):
+    """Hashes what is written, and keeps it until `taken` is called."""
+
     def __init__(self, out: IO[bytes]):
         self._out, self.digest, self.size = out, hashlib.sha256(), 0
+        self._kept: list[bytes] = []
 
     def writable(self) -> bool:
         return True
@@ -30,43 +39,68 @@ class _Hashing(io.RawIOBase):
         self._out.write(data)
         self.digest.update(data)
         self.size += len(data)
+        self._kept.append(bytes(data))
         return len(data)
 
+    def write_json(self, value: Any) -> list[int]:
+        text = json.dumps(value, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return [self.size, self.write(text), zlib.crc32(text)]
 
-def _as_batch(data: pa.Array) -> pa.RecordBatch:
-    """Each feature is a column. An example that is no dict is the one column `value`."""
-    if pa.types.is_struct(data.type):
-        return pa.RecordBatch.from_struct_array(data)
-    return pa.record_batch([data], ["value"])
+    def taken(self) -> pa.Buffer:
+        kept, self._kept = self._kept, []
+        return pa.py_buffer(b"".join(kept))
 
 
-def _joined(pieces: Iterable[pa.Array]) -> Iterator[pa.Array]:
+def _as_batch(held: Sequence[Piece]) -> pa.RecordBatch:
+    found = {key: pa.concat_arrays([piece[key] for piece in held]) for key in held[0]}
+    sums = {layout.CHECKSUM + k: columns.from_numpy(layout.checksums(c)) for k, c in found.items()}
+    return pa.RecordBatch.from_pydict(found | sums)
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[pa.RecordBatch]:
     held, size = [], 0
-    for piece in filter(len, pieces):
+    for piece in filter(lambda piece: len(piece[layout.LINE]), pieces):
         held.append(piece)
-        if (size := size + piece.nbytes) >= _BATCH_BYTES:
-            yield pa.concat_arrays(held)
+        if (size := size + sum(column.nbytes for column in piece.values())) >= _BATCH_BYTES:
+            yield _as_batch(held)
             held, size = [], 0
     if held:
-        yield pa.concat_arrays(held)
+        yield _as_batch(held)
+
+
+def _write_batch(writer: Any, sink: _Sink, batch: pa.RecordBatch, is_first: bool) -> layout.Batch:
+    writer.write_batch(batch)
+    reader = pa.BufferReader(written := sink.taken())
+    if is_first:  # The file's start and its schema came with it.
+        reader.seek(layout.MAGIC_BYTES)
+        pa.ipc.read_message(reader)
+    origin = written.address + written.size - sink.size
+    return layout.batch_at(pa.ipc.read_message(reader), batch.schema, origin)
 
 
 def write_shards(
-    folder: str, prefix: str, pieces: Iterable[pa.Array], max_bytes: float = SHARD_BYTES
+    folder: str, prefix: str, pieces: Iterable[Piece], sources: Sequence[Any], max_bytes: float
 ) -> list[Shard]:
-    """Writes files that no other build uses. Each appears whole or not at all."""
-    batches, shards = map(_as_batch, _joined(pieces)), []
+    """Writes files that no other build uses. Each appears whole or not at all.
+
+    `sources` is what the column `layout.SOURCE` indexes. It may grow as the pieces come.
+    """
+    batches, shards = _batches(pieces), []
     for first in batches:
-        name, rows = f"{prefix}-{uuid.uuid4().hex[:12]}.arrow", 0
+        name, index = f"{prefix}-{uuid.uuid4().hex[:12]}.arrow", list[layout.Batch]()
         with files.replacing(files.join(folder, name)) as out:
-            sink = _Hashing(out)
+            sink, used = _Sink(out), 0
             with pa.ipc.new_file(sink, first.schema) as writer:
                 for batch in itertools.chain([first], batches):
-                    writer.write_batch(batch)
-                    rows += batch.num_rows
+                    index.append(_write_batch(writer, sink, batch, not index))
+                    used = max(used, int(columns.to_numpy(batch[layout.SOURCE]).max()) + 1)
                     if sink.size >= max_bytes:
                         break
-        shards.append(Shard(name, rows, sink.size, sink.digest.hexdigest()))
+                sink.write(_END_OF_STREAM)  # Arrow's readers pass over what precedes the footer.
+                sections = sink.write_json(index), sink.write_json(sources[:used])
+        rows = sum(batch.rows for batch in index)
+        shards.append(Shard(name, rows, sink.size, sink.digest.hexdigest(), *sections))
     return shards
 
 

@@ -169,6 +169,21 @@ def _train_vocab(values: flags.FlagValues) -> None:
     )
 
 
+def _overlap(values: flags.FlagValues) -> None:
+    flags.DEFINE_list(
+        "tasks", None, "The training tasks or mixtures.", required=True, flag_values=values
+    )
+    flags.DEFINE_string("split", "train", "Their split.", flag_values=values)
+    flags.DEFINE_list(
+        "against", None, "The evaluation tasks or mixtures.", required=True, flag_values=values
+    )
+    flags.DEFINE_list(
+        "against_splits", [], "Their splits. Default: all but train.", flag_values=values
+    )
+    flags.DEFINE_integer("ngram", 13, "How many words in a row must match.", 1, flag_values=values)
+    flags.DEFINE_bool("json", False, "Print JSON, not text.", flag_values=values)
+
+
 COMMANDS = {
     "demo": Command("demo", "Run a small built-in mixture. It needs no network."),
     "list": Command("listing", "List the registered tasks and mixtures.", (_modules,)),
@@ -189,6 +204,9 @@ COMMANDS = {
     "verify": Command("verify", "Check the checksums of caches.", (_verify, _chosen_tasks)),
     "export": Command(
         "export", "Write packed rows as TFRecord files.", (_modules, _data, _rows, _export)
+    ),
+    "overlap": Command(
+        "overlap", "Find evaluation examples in the training data.", (_modules, _overlap)
     ),
     "train-vocab": Command(
         "train_vocab", "Train a SentencePiece model on a task.", (_modules, _data, _train_vocab)

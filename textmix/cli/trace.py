@@ -27,7 +27,8 @@ def _converter(state: Mapping[str, Any], features: Mapping[str, Any]) -> Any:
     ids = {0, *(i for f in features.values() for i in (f.vocabulary.bos_id, f.vocabulary.eos_id))}
     guesses = ({"pack": pack, "bos_id": bos} for pack in (True, False, *packs) for bos in ids)
     for given in ([saved] if saved else guesses) if kind else ():
-        pack = Packing(**given["pack"]) if isinstance(given["pack"], dict) else given["pack"]
+        if isinstance(pack := given["pack"], dict):  # A digest leaves out the unstated defaults.
+            pack = Packing(**{k: v for k, v in pack.items() if v != getattr(Packing(), k)})
         known = {key: value for key, value in given.items() if value != 0 or key != "bos_id"}
         with contextlib.suppress(TextmixError, TypeError):
             if settings.of_converter(converter := kind(**known | {"pack": pack})) == setting:

@@ -57,7 +57,9 @@ def stamp(file: files.File) -> str:
     return hashlib.sha256(repr((file.path, file.size, version)).encode()).hexdigest()[:16]
 
 
-def _content(file: files.File) -> str:
+def content(file: files.File) -> str:
+    """Returns a digest of all of a file's bytes."""
+
     def read() -> str:
         total = hashlib.sha256()
         for start in range(0, file.size, _READ_BYTES):
@@ -68,16 +70,30 @@ def _content(file: files.File) -> str:
 
 
 def _contents(found: Sequence[files.File]) -> str:
-    jobs = (((lambda file=file: _content(file)), None) for file in found)
+    jobs = (((lambda file=file: content(file)), None) for file in found)
     return fingerprints.digest([each for each, _ in threads.in_parallel(jobs, threads.count())])
 
 
+def outline(found: Sequence[files.File], reader: str) -> dict[str, str]:
+    """Returns the parts of a split's fingerprint that take no reading."""
+    return {
+        "reader": fingerprints.digest(reader),
+        "stamps": fingerprints.digest(list(map(stamp, found))),
+        "sizes": fingerprints.digest([file.size for file in found]),
+    }
+
+
 def of_source(source: DataSource, split: str, known: Mapping[str, str]) -> dict[str, str]:
-    """Returns a split's fingerprint. Files with the same stamps as in `known` are not read."""
+    """Returns a split's fingerprint, to compare with `known`.
+
+    Files with the same stamps are not read, and neither are files with other sizes.
+    """
     found, reader = source._contents(split)
-    stamps = fingerprints.digest(list(map(stamp, found)))
-    content = known["files"] if known.get("stamps") == stamps else _contents(found)
-    return {"reader": fingerprints.digest(reader), "files": content, "stamps": stamps}
+    new = outline(found, reader)
+    if known.get("stamps") == new["stamps"]:
+        return new | {"files": known["files"]}
+    is_resized = known.get("sizes", new["sizes"]) != new["sizes"]
+    return new | {"files": "resized" if is_resized else _contents(found)}
 
 
 @fingerprints.using_rules(1)

@@ -11,7 +11,7 @@ import types
 from typing import Any
 
 import cloudpickle
-from absl import flags
+from absl import flags, logging
 
 from textmix.engine.errors import TextmixError
 
@@ -50,6 +50,16 @@ def dumps(value: Any) -> bytes:
             "such an object inside the function that uses it, or in a module that can be imported."
         ) from error
     return out.getvalue()
+
+
+def can_send(value: Any) -> bool:
+    """Returns whether a value can go to a worker. If it cannot, the reason is logged."""
+    try:
+        dumps(value)
+    except TextmixError as error:
+        logging.warning("Using one process. %s", error)
+        return False
+    return True
 
 
 def _flag_values() -> dict[str, bytes]:

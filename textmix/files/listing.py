@@ -1,16 +1,21 @@
 """Finds the files that match patterns, by the same rules on a local disk and on any store."""
 
+import contextlib
+import contextvars
 import fnmatch
 import functools
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from textmix.engine.errors import TextmixError
 from textmix.files import paths, stores
 from textmix.files.failures import AccessDeniedError, MissingFileError, StorageError, retried
 from textmix.files.paths import File, PathLike, Patterns
+
+Listed = dict[tuple[str, ...], list[File]]  # The files that some lists of patterns matched.
+_PINNED: contextvars.ContextVar[Listed] = contextvars.ContextVar("pinned")
 
 
 def _store(path: PathLike) -> stores.Store:
@@ -144,8 +149,28 @@ def list_files(file_patterns: Patterns) -> list[str]:
     return sorted({file.path for found in matches for file in found})
 
 
+@contextlib.contextmanager
+def pinned(listed: Listed) -> Iterator[None]:
+    """Has `require` take its answers from a dict, and add new ones to it.
+
+    A worker that is given the dict then reads the same versions of the same files, unlisted.
+    """
+    token = _PINNED.set(listed)
+    try:
+        yield
+    finally:
+        _PINNED.reset(token)
+
+
 def require(patterns: Patterns) -> list[File]:
     """Returns each matching file once, in the patterns' order. Every pattern must match."""
+    listed, key = _PINNED.get({}), tuple(paths.as_patterns(patterns))
+    if key not in listed:
+        listed[key] = _required(list(key))
+    return listed[key]
+
+
+def _required(patterns: list[str]) -> list[File]:
     real_folder = functools.cache(os.path.realpath)
 
     def real_path(path: str) -> str:
@@ -153,7 +178,6 @@ def require(patterns: Patterns) -> list[File]:
         return os.path.realpath(path) if os.path.islink(path) else _child(real_folder(folder), name)
 
     found: dict[str, File] = {}
-    patterns = paths.as_patterns(patterns)
     for pattern, matches in zip(patterns, _match_each(patterns), strict=True):
         if not matches:
             raise TextmixError(

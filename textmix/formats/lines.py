@@ -1,6 +1,7 @@
 """Reads text files as blocks of whole lines, from the start or from any byte range."""
 
 import codecs
+import collections
 import dataclasses
 import functools
 import itertools
@@ -83,12 +84,16 @@ def _after_lines(parts: Iterable[bytes], count: int) -> Iterator[bytes]:
 
 @dataclasses.dataclass
 class TextFile:
-    """A text file, less its byte order mark and its first `header` lines."""
+    """A text file, less its byte order mark and its first `header` lines.
+
+    `range_lines` has the number of lines of each byte range that has been read, by its start.
+    """
 
     file: files.File
     storage: storage.Storage
     encoding: str
     header: int = 0
+    range_lines: dict[int, int] = dataclasses.field(default_factory=dict, kw_only=True)
 
     @property
     def is_seekable(self) -> bool:
@@ -224,17 +229,32 @@ def chunks(
             return piece_of(parser(block), before, bad, blame)
 
         def unparsed() -> Iterator[Callable[[], Piece]]:
-            before, previous = 0, b""
+            before = 0
             for block in text.blocks(start, stop):
-                before, previous = before + _count_lines(previous), block
                 yield functools.partial(parse, block, before)
+                before += _count_lines(block)
+            text.range_lines[start] = before
+
+        def total() -> int:
+            if start not in text.range_lines:
+                collections.deque(unparsed(), maxlen=0)
+            return text.range_lines[start]
 
         def read() -> Iterator[Piece]:
             return filled(piece() for piece in unparsed())
 
         where = functools.partial(text.where, start)
         counter = None if bad.skips else lambda: map(count, text.blocks(start, stop))
-        return Chunk(read, size, where, group=text.file.path, unparsed=unparsed, counter=counter)
+        return Chunk(
+            read,
+            size,
+            where,
+            group=text.file.path,
+            unparsed=unparsed,
+            counter=counter,
+            lines=None if stop is None else total,
+            continues=start > 0,
+        )
 
     step = PIECE_BYTES * storage.pieces_per_chunk([text.file for text in texts])
     found = []

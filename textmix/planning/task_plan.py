@@ -37,7 +37,8 @@ def _origin(task: TaskDefinition, request: ReadRequest) -> tuple[Pipeline, Any, 
     """Returns where the examples come from, with what gives their identity and their number."""
     if request.use_cached:
         split = request.once((task, "cache"), lambda: cached.open_split(task, request.split))
-        return split.pipeline(task, request), split.identity, lambda: split.stats["examples"]
+        digest = functools.partial(split.identity, request.order_version)
+        return split.pipeline(task, request), digest, lambda: split.stats["examples"]
     if task.requires_caching:
         raise TextmixError("it may only be read from its cache. Pass use_cached=True.")
     return (

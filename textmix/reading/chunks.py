@@ -60,6 +60,9 @@ class Chunk:
         skip pieces cheaply. It also yields the pieces that turn out to hold no record.
       spooled: Whether reading it unpacks the other chunks of its group too.
       counter: Gives the number of records in each piece, without parsing their fields.
+      lines: For a byte range of a file, gives its number of lines, blank and bad ones included.
+        That is free once the range has been read, whereas `where` scans the file up to it.
+      continues: Whether such a range is not the first of its file.
     """
 
     read: Callable[[], Iterator[Piece]]
@@ -70,6 +73,8 @@ class Chunk:
     unparsed: Callable[[], Iterator[Callable[[], Piece]]] | None = None
     spooled: bool = False
     counter: Callable[[], Iterable[int]] | None = None
+    lines: Callable[[], int] | None = None
+    continues: bool = False
 
     @functools.cached_property
     def counted(self) -> int:

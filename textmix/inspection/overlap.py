@@ -1,0 +1,191 @@
+"""Finds the evaluation examples whose text also occurs in the training data."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import tqdm
+
+from textmix.definitions import base
+from textmix.definitions.pipeline import Pipeline
+from textmix.engine import columns, dtypes, threads
+from textmix.engine.blocks import PLACE, Block
+from textmix.engine.errors import TextmixError
+from textmix.engine.functions import unwrapped
+from textmix.engine.plans import describe
+from textmix.engine.requests import ReadRequest
+from textmix.inspection import ngrams
+from textmix.planning import statistics
+from textmix.reading.chunks import Location
+from textmix.vocabularies.passthrough import PassThroughVocabulary
+
+
+class TaskText:
+    """The text of a task's output features, from just before `tokenize`.
+
+    Where another step makes the tokens, as `chat` does, they are decoded again, which is slower.
+    """
+
+    def __init__(self, task: Any, split: str):
+        base.check_split(task, split)
+        self.name, self.split = task.name, split
+        request = ReadRequest(split, task=task.name)
+        self._features = {k: f for k, f in task.output_features.items() if not f.aligned_with}
+        try:
+            pipeline = Pipeline.of(task.source._epochs, request)
+        except (TextmixError, OSError) as error:
+            message = describe(error).removeprefix(request.label)
+            raise TextmixError(request.label + message) from error
+        for step in [*task._steps(True, None), *task._steps(False, None)]:
+            if unwrapped(step.function) in statistics.TOKENIZERS or self._is_tokenized(pipeline):
+                break
+            pipeline = pipeline.apply(step, request)
+        self._keys = [
+            key
+            for key, kind in self._dtypes(pipeline).items()
+            if kind == dtypes.string
+            or not isinstance(self._features[key].vocabulary, PassThroughVocabulary)
+        ]
+        if not self._keys:
+            raise TextmixError(
+                f"{request.label}none of {list(self._features)} is text, or has a vocabulary that "
+                "can decode it. Compare the task that holds the original text."
+            )
+        self._plan = pipeline.plan(request)
+
+    def _dtypes(self, pipeline: Pipeline) -> dict[str, Any]:
+        spec = pipeline.schema.spec if isinstance(pipeline.schema.spec, dict) else {}
+        return {key: spec[key].dtype for key in self._features if hasattr(spec.get(key), "dtype")}
+
+    def _is_tokenized(self, pipeline: Pipeline) -> bool:
+        kinds = self._dtypes(pipeline)
+        ids = [
+            key for key, kind in kinds.items() if kind.is_integer and pipeline.schema.spec[key].rank
+        ]
+        return len(ids) == len(self._features)
+
+    def blocks(self) -> Iterator[Block]:
+        return (block for block, _ in self._plan.open())
+
+    def texts(self, block: Block) -> Iterator[tuple[pa.Array, np.ndarray]]:
+        """Yields each feature's texts, and the index of each text's example."""
+        for key in self._keys:
+            column, owners = block[key], np.arange(len(block))
+            while pa.types.is_large_list(column.type):
+                if pa.types.is_integer(column.type.value_type):
+                    decode = self._features[key].vocabulary.decode
+                    column = pa.array(map(decode, column.to_pylist()), pa.large_binary())
+                else:
+                    owners = np.repeat(owners, columns.lengths(column))
+                    column = columns.values(column)
+            if pa.types.is_large_binary(column.type):
+                yield column, owners
+
+    def locate(self, place: int) -> "Place":
+        found = self._plan.locate(0, place) if self._plan.locate else None
+        if isinstance(found, Location):
+            return Place(self.name, found.path, found.number)
+        return Place(self.name, None, None)
+
+
+class Place(NamedTuple):
+    """Where an example is. `line` is the record's number in a format without lines."""
+
+    task: str
+    path: str | None
+    line: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """An evaluation example that shares text with the training data.
+
+    Attributes:
+      index: Its index in its split, from 0.
+      evaluation: Where it is.
+      training: The training example in which most of the shared runs were first seen.
+      share: The share of its runs of words that are somewhere in the training data.
+      words: The first run that it shares with that training example.
+    """
+
+    index: int
+    evaluation: Place
+    training: Place
+    share: float
+    words: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Overlap:
+    """The findings for one split. `too_short` counts examples with too few words to compare."""
+
+    task: str
+    split: str
+    examples: int
+    too_short: int
+    matches: list[Match]
+
+
+def _first_seen(index: ngrams.Index, training: Sequence[TaskText]) -> np.ndarray:
+    """Returns for each run the training task and the place that first hold it, or -1 twice."""
+
+    def search(task: TaskText, block: Block) -> list[tuple[np.ndarray, np.ndarray]]:
+        found = [(owners, *index.search(texts)) for texts, owners in task.texts(block)]
+        return [(runs, block.meta[owners[texts], PLACE]) for owners, texts, runs in found]
+
+    seen = np.full((index.size, 2), -1)
+    for number, task in enumerate(training):
+        jobs = ((functools.partial(search, task, block), len(block)) for block in task.blocks())
+        with tqdm.tqdm(desc=task.name, unit=" examples", delay=1, leave=False, disable=None) as bar:
+            for found, count in threads.in_parallel(jobs, threads.lookahead(1)):
+                bar.update(count)
+                for runs, places in found:
+                    runs, first = np.unique(runs, return_index=True)
+                    new = seen[runs, 0] < 0
+                    seen[runs[new], 0], seen[runs[new], 1] = number, places[first[new]]
+    return seen
+
+
+def find(training: Sequence[TaskText], evaluation: Sequence[TaskText], words: int) -> list[Overlap]:
+    """Holds the evaluation splits in memory, and reads the training data once."""
+    texts, owners, places, ends = [], [], [], [0]
+    for task in evaluation:
+        for block in task.blocks():
+            for column, examples in task.texts(block):
+                texts += column.to_pylist()
+                owners += (examples + len(places)).tolist()
+            places += block.meta[:, PLACE].tolist()
+        ends.append(len(places))
+    index = ngrams.Index(texts, words)
+    example_of = np.array(owners, np.int64)[index.texts]
+    totals = np.bincount(example_of, minlength=len(places))
+    seen = _first_seen(index, training)[index.runs]
+    shared = collections.defaultdict(list)
+    for position in np.flatnonzero(seen[:, 0] >= 0):
+        shared[int(example_of[position])].append(position)
+
+    def match(task: TaskText, first: int, example: int) -> Match:
+        holders = list(map(tuple, seen[shared[example]].tolist()))
+        number, place = best = collections.Counter(holders).most_common(1)[0][0]
+        return Match(
+            example - first,
+            task.locate(places[example]),
+            training[number].locate(place),
+            len(holders) / int(totals[example]),
+            index.words(shared[example][holders.index(best)]),
+        )
+
+    return [
+        Overlap(
+            task.name,
+            task.split,
+            stop - start,
+            int(np.count_nonzero(totals[start:stop] == 0)),
+            [match(task, start, example) for example in range(start, stop) if example in shared],
+        )
+        for task, start, stop in zip(evaluation, ends, ends[1:], strict=False)
+    ]
