@@ -8,6 +8,8 @@ from .cache.directories import add_global_cache_dirs as add_global_cache_dirs
 from .cache.directories import get_global_cache_dirs as get_global_cache_dirs
 from .cache.directories import set_global_cache_dirs as set_global_cache_dirs
 from .converters.base import FeatureConverter as FeatureConverter
+from .converters.causal import CausalLMFeatureConverter as CausalLMFeatureConverter
+from .converters.causal import PreferenceFeatureConverter as PreferenceFeatureConverter
 from .converters.decoder import DecoderFeatureConverter as DecoderFeatureConverter
 from .converters.decoder import LMFeatureConverter as LMFeatureConverter
 from .converters.decoder import PrefixLMFeatureConverter as PrefixLMFeatureConverter

@@ -8,6 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from textmix.engine.errors import TextmixError
+from textmix.vocabularies import hf_engines, long_texts
 from textmix.vocabularies.huggingface import HuggingFaceVocabulary
 
 GPT2, BERT, XLMR = (
@@ -15,14 +16,16 @@ GPT2, BERT, XLMR = (
     "google-bert/bert-base-uncased",
     "FacebookAI/xlm-roberta-base",
 )
-EOS = {GPT2: "<|endoftext|>", BERT: "[SEP]", XLMR: "</s>"}
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EOS = {GPT2: "<|endoftext|>", SMOL: "<|im_end|>", BERT: "[SEP]", XLMR: "</s>"}
 
 
 @pytest.fixture(scope="module", params=list(EOS))
 def pair(request, hub_file):
     """Our vocabulary, and the ids that the library gives."""
     path = hub_file(request.param, "tokenizer.json")
-    library = tokenizers.Tokenizer.from_file(path).compile()
+    library = tokenizers.Tokenizer.from_file(path)
+    library = library.compile() if hasattr(library, "compile") else library
     vocabulary = HuggingFaceVocabulary(path, eos_token=EOS[request.param])
     return vocabulary, lambda text: library.encode(text, add_special_tokens=False).ids
 
@@ -45,10 +48,10 @@ def small(tmp_path):
             "vocab": {word: index for index, word in enumerate(words)},
         },
     }
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    tokenizer.padding = tokenizers.Padding(pad_id=4, length=9)
-    tokenizer.truncation = tokenizers.Truncation(2)
-    tokenizer.save(tmp_path / "tokenizer.json")
+    spec["truncation"] = {"max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    spec["padding"] = {"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 4}
+    spec["padding"] |= {"pad_type_id": 0, "pad_token": "[PAD]"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
     return tmp_path
 
 
@@ -62,15 +65,16 @@ def test_ids_are_the_librarys(pair, texts):
 
 def test_prose_gets_the_librarys_ids_and_its_threads_are_given_back(pair, prose):
     vocabulary, library = pair
-    threads = tokenizers.get_max_threads()
+    max_threads = getattr(tokenizers, "get_max_threads", int)
+    threads = max_threads()
     block = vocabulary._encode_block(pa.array(prose, pa.large_binary()))
     assert block.to_pylist() == [*map(library, prose)]
-    assert tokenizers.get_max_threads() == threads
+    assert max_threads() == threads
 
 
 def test_special_tokens_in_a_text_stay_text(pair):
     vocabulary, _ = pair
-    special = vocabulary.tokenizer.added_tokens
+    special = hf_engines.added_tokens(vocabulary.tokenizer)
     text = " and ".join(token.content for token in special.values())
     ids = vocabulary.encode(text)
     assert not special.keys() & ids
@@ -120,3 +124,13 @@ def test_a_missing_or_broken_file_is_refused_on_first_use(tmp_path, content):
         (tmp_path / "wrong.json").write_bytes(content)
     with pytest.raises(TextmixError, match=r"Cannot load the tokenizer .*wrong\.json"):
         vocabulary.encode("a")
+
+
+@pytest.mark.parametrize("fast", ["0", "1"])
+def test_a_text_that_is_encoded_in_parts_gets_the_ids_of_the_whole(pair, prose, monkeypatch, fast):
+    vocabulary, library = pair
+    monkeypatch.setattr(long_texts, "PART", 4096)
+    monkeypatch.setenv("TEXTMIX_FAST_ENCODE", fast)
+    texts = ["a\x04  12 b", "\n".join(prose), "你好，世界。" * 3000, "b"]
+    block = vocabulary._encode_block(pa.array(texts, pa.large_binary()))
+    assert block.to_pylist() == [*map(library, texts)]

@@ -142,6 +142,8 @@ class CachedSplit:
             role, (lowest, highest) = roles.role_of(features[key]), self.split.id_ranges[key]
             if each.rank != 1 or (role.strips and lowest <= role.pad_id <= highest):
                 return None
+            if features[key].add_bos or roles.is_loss_mask(key):  # Steps look at such values.
+                return None
             found[key] = lowest
         return found
 

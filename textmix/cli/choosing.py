@@ -6,6 +6,8 @@ from typing import Any
 
 from absl import flags
 
+from textmix.converters.base import FeatureConverter
+from textmix.converters.naming import converter_named, packing_named
 from textmix.definitions import base
 from textmix.engine.errors import TextmixError, choices
 
@@ -19,6 +21,12 @@ def provider(values: flags.FlagValues) -> Any:
         hint = choices("", [*base.MIXTURES, *base.TASKS], "registered names")
         raise TextmixError(f"Name one task or mixture with --tasks=NAME. {hint}")
     return next(iter(known.values()))
+
+
+def converter(values: flags.FlagValues, features: Collection[str]) -> FeatureConverter | None:
+    """Returns the converter that `--feature_converter` and its options describe."""
+    pack = packing_named(values.packing, values.overflow)
+    return converter_named(values.feature_converter, features, pack, values.bos_id)
 
 
 def _matches(pattern: str, names: Collection[str]) -> set[str]:

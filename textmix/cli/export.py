@@ -13,7 +13,7 @@ from absl import flags
 
 from textmix import files
 from textmix.cli import choosing
-from textmix.converters.naming import converter_named, parse_lengths
+from textmix.converters.naming import parse_lengths
 from textmix.engine import specs
 from textmix.engine.errors import TextmixError
 from textmix.engine.reports import Reporter
@@ -32,7 +32,7 @@ def run(values: flags.FlagValues) -> None:
         raise TextmixError(f"{old[0]} exists, and readers would mix it in. Use an empty folder.")
     options = {"shuffle": values.shuffle, "use_cached": values.use_cached}
     request = read_request(values.split, lengths, values.seed, None, values.num_epochs, **options)
-    plan = batches.rows_plan(provider, request, converter_named(values.feature_converter, lengths))
+    plan = batches.rows_plan(provider, request, choosing.converter(values, lengths))
     names = [f"{split}-{index:05d}-of-{count:05d}.tfrecord" for index in range(count)]
     keys, reporter, rows = sorted(plan.schema.spec), Reporter(plan.tasks), 0
     beside = None if files.is_remote(folder) else Path(files.locate(folder)[1])

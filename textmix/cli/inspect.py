@@ -20,6 +20,9 @@ _OPTIONS = (
     "seed",
     "use_cached",
     "lanes",
+    "packing",
+    "overflow",
+    "bos_id",
 )
 
 

@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 from absl import flags
 
+from textmix.packing.options import OVERFLOWS, STRATEGIES
+
 Definer = Callable[[flags.FlagValues], None]
-CONVERTERS = ("auto", "none", "enc_dec", "lm", "prefix_lm")
+CONVERTERS = ("auto", "none", "enc_dec", "lm", "prefix_lm", "causal_lm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +49,21 @@ def _rows(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "sequence_length", None, "Such as inputs=512,targets=114.", flag_values=values
     )
+    flags.DEFINE_enum(
+        "packing", None, STRATEGIES, "How rows are packed. Default: best_fit.", flag_values=values
+    )
+    flags.DEFINE_enum(
+        "overflow", None, OVERFLOWS, "For a long example. Default: truncate.", flag_values=values
+    )
+    flags.DEFINE_integer(
+        "bos_id", None, "The token that starts a decoder's inputs.", 0, flag_values=values
+    )
 
 
 def _show(values: flags.FlagValues) -> None:
+    flags.DEFINE_enum(
+        "feature_converter", "none", CONVERTERS, "What makes the row.", flag_values=values
+    )
     flags.DEFINE_integer(
         "examples", 3, "How many examples to show.", lower_bound=0, flag_values=values
     )

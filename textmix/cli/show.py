@@ -12,6 +12,7 @@ from textmix.converters.naming import parse_lengths
 from textmix.engine import specs
 from textmix.engine.plans import Plan
 from textmix.engine.requests import read_request
+from textmix.inspection import drawing
 from textmix.inspection.text import decoded, printable
 from textmix.planning import provider_plan
 from textmix.preprocessors.roles import Features
@@ -22,14 +23,18 @@ _DEFAULT_LENGTH = 128
 
 def print_row(row: Mapping[str, np.ndarray], features: Features) -> None:
     """Prints each segment of a packed row."""
-    keys = [key for key in features if f"{key}_segment_ids" in row]
-    ids = {key: row[f"{key}_segment_ids"] for key in keys}
+    parts = {key: found for key in features if (found := drawing.row_part(row, key))}
+    keys, ids = list(parts), {key: found[1] for key, found in parts.items()}
     used = ", ".join(f"{k} {np.count_nonzero(ids[k])} of {len(ids[k])} tokens" for k in keys)
     print(f"A packed row: {used}")
     for segment in range(1, max(int(each.max()) for each in ids.values()) + 1):
         print(f"  segment {segment}")
         for key in keys:
-            print(f"    {key}: {printable(decoded(row[key][ids[key] == segment], features[key]))}")
+            tokens, _, loss = parts[key]
+            own = ids[key] == segment
+            print(f"    {key}: {printable(decoded(tokens[own], features[key]))}")
+            if loss is not None:
+                print(f"      loss on {np.count_nonzero(loss[own])} of {own.sum()} tokens")
 
 
 def _examples(plan: Plan) -> Iterator[dict[str, Any]]:
@@ -64,7 +69,8 @@ def run(values: flags.FlagValues) -> None:
         print(f"Example {number}")
         _print_example(example, features)
     if all(feature.rank for feature in features.values()):
-        if (row := next(_examples(rows_plan(provider, request, None)), None)) is None:
+        plan = rows_plan(provider, request, choosing.converter(values, lengths))
+        if (row := next(_examples(plan), None)) is None:
             print(f"{provider.name} has no examples in the split {values.split!r}.")
         else:
             print_row(row, features)

@@ -10,7 +10,7 @@ from absl import logging
 
 from textmix.converters import shifting
 from textmix.converters.base import FeatureConverter, Lengths
-from textmix.converters.rows import TOKENS, Row, RowConverter, is_loss_mask, overrides
+from textmix.converters.rows import TOKENS, Row, RowConverter, overrides
 from textmix.engine import columns, dtypes, specs
 from textmix.engine.blocks import Block
 from textmix.engine.dtypes import DTypeDict
@@ -19,6 +19,7 @@ from textmix.engine.lazy import tf
 from textmix.engine.plans import PaddingSpec, Schema, Step
 from textmix.packing import fitting
 from textmix.packing.options import Packing, splits
+from textmix.preprocessors.roles import is_loss_mask
 from textmix.tfdata import extending
 
 
@@ -163,18 +164,19 @@ class PrefixLMFeatureConverter(LMFeatureConverter):
             **handed_on,
         }
 
-    def _convert_features(
-        self, ds: tf.data.Dataset, task_feature_lengths: Lengths
-    ) -> tf.data.Dataset:
+    def _joined(self, ds: tf.data.Dataset) -> tf.data.Dataset:
         ds = extending.extend(ds, lambda schema: [fitting.strip_step(schema, list(self._PARTS))])
         if overrides(self, "_concat_and_add_masks"):
             before = extending.schema_of(ds)
             ds = ds.map(self._concat_and_add_masks)
-            ds = extending.extend(ds, lambda after: [self._align_step(before, after)])
-        else:
-            ds = extending.extend(ds, lambda schema: [self._join_step(schema)])
+            return extending.extend(ds, lambda after: [self._align_step(before, after)])
+        return extending.extend(ds, lambda schema: [self._join_step(schema)])
+
+    def _convert_features(
+        self, ds: tf.data.Dataset, task_feature_lengths: Lengths
+    ) -> tf.data.Dataset:
         return super()._convert_features(
-            ds, self._concat_task_feature_lengths(task_feature_lengths)
+            self._joined(ds), self._concat_task_feature_lengths(task_feature_lengths)
         )
 
     def get_model_feature_lengths(self, task_feature_lengths: Lengths) -> Lengths:

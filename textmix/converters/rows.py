@@ -16,14 +16,11 @@ from textmix.engine.lazy import tf
 from textmix.engine.plans import PaddingSpec, Schema, Step
 from textmix.packing import packer
 from textmix.packing.options import splits
+from textmix.preprocessors.roles import is_loss_mask
 from textmix.tfdata import extending
 
 TOKENS = FeatureConverter.FeatureSpec(dtypes.int32)
 Row = Mapping[str, Any]
-
-
-def is_loss_mask(key: str) -> bool:
-    return key.endswith("loss_mask")
 
 
 def overrides(converter: object, method: str) -> bool:
@@ -146,9 +143,18 @@ class RowConverter(FeatureConverter):
     def _convert_features(
         self, ds: tf.data.Dataset, task_feature_lengths: Lengths
     ) -> tf.data.Dataset:
-        converted = self._converted(self._rows(ds, task_feature_lengths))
-        if not (self._packing and splits(self._packing)) or streams.ORDER_VERSION.get() == 1:
+        rows = self._rows(ds, task_feature_lengths)
+        roles, converted = extending.schema_of(rows).roles, self._converted(rows)
+        if streams.ORDER_VERSION.get() == 1:
             return converted
-        return extending.extend(
-            converted, lambda schema: shifting.continue_steps(schema, self.bos_id)
-        )
+        # The default of 0 is no BOS, unless the vocabulary says so.
+        is_bos = self.bos_id != 0 or roles.get("targets", PaddingSpec()).bos_id == 0
+        aligned = {key: role.aligned_with for key, role in roles.items() if role.aligned_with}
+        fixed = [k for k in (*self._passthrough_features, *aligned) if aligned.get(k) != "targets"]
+
+        def steps(schema: Schema) -> list[Step]:
+            is_split = self._packing and splits(self._packing)
+            found = shifting.continue_steps(schema, self.bos_id) if is_split else []
+            return found + (shifting.single_bos_steps(schema, self.bos_id, fixed) if is_bos else [])
+
+        return extending.extend(converted, steps)

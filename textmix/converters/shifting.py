@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from textmix.engine.dtypes import DType
 from textmix.engine.errors import TextmixError
 from textmix.engine.lazy import tf
 from textmix.engine.plans import Schema, Step
+from textmix.packing.filling import filler
 
 
 def cast(values: Any, dtype: DType = dtypes.int32) -> Any:
@@ -68,6 +70,49 @@ def continue_steps(schema: Schema, bos_id: int) -> list[Step]:
     spec: Any = schema.features("A converter").get(key)
     shifted = specs.is_fixed(spec) and spec.rank == 1
     return [Step("continue documents", schema, run)] if shifted else []
+
+
+def single_bos_steps(schema: Schema, bos_id: int, fixed: Collection[str]) -> list[Step]:
+    """Returns the step that takes BOS off each example that starts with one of its own.
+
+    The rest of the example moves one place to the left, and its last place becomes padding:
+
+        decoder_target_tokens  [B, 5, 6, 1]  ->  [5, 6, 1, 0]
+        decoder_input_tokens   [B, B, 5, 6]  ->  [B, 5, 6, 0]
+        decoder_loss_weights   [1, 1, 1, 1]  ->  [1, 1, 1, 0]
+
+    The features in `fixed` have no value for each target, and stay as they are.
+    """
+    tokens, spec = ("decoder_target_tokens", "decoder_input_tokens"), schema.features("A converter")
+    if not all(specs.is_fixed(spec.get(key)) and spec[key].rank == 1 for key in tokens):
+        return []
+    shape = spec[tokens[0]].shape
+    moved = [
+        key
+        for key, each in spec.items()
+        if specs.is_fixed(each) and each.shape[:1] == shape and key not in fixed
+        if not key.startswith("encoder_") and not key.endswith(("_segment_ids", "_positions"))
+    ]
+
+    def run(block: Block) -> Block:
+        targets, inputs = (columns.to_dense(block[key], shape) for key in tokens)
+        if not (doubled := (targets == bos_id) & (inputs == bos_id)).any():
+            return block
+        ids = np.ones(targets.shape, np.int32)
+        if "decoder_segment_ids" in spec:
+            ids = columns.to_dense(block["decoder_segment_ids"], shape)
+        starts = (ids != _shifted(ids, -1)).ravel()
+        inside = (doubled & (ids > 0)).ravel()[starts][np.cumsum(starts) - 1]
+        last, found = inside & np.append(starts[1:], True), {}
+        places = np.flatnonzero(inside & ~last)
+        for key in moved:
+            rows = columns.to_dense(block[key], spec[key].shape).copy()
+            flat = rows.reshape(-1, *rows.shape[2:])
+            flat[places], flat[last] = flat[places + 1], filler(spec[key], schema.roles.get(key))
+            found[key] = columns.from_dense(rows)
+        return block.with_features(block.features | found)
+
+    return [Step("keep one BOS", schema, run)]
 
 
 def make_autoregressive_inputs(

@@ -33,6 +33,7 @@ class Count(enum.IntEnum):
     PLACED = 8  # Tokens in rows,
     ROOM = 9  # and the size of those rows.
     ROWS = 10  # Those that a loader gave, without its rows of padding.
+    WITHOUT_LOSS = 11  # Examples whose loss mask is all zeros.
 
 
 GIVEN = -1  # A kind of tally that is never summed. Its amount is an example's `NUMBER`.

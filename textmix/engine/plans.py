@@ -25,12 +25,14 @@ class PaddingSpec:
       strips: Whether `pad_id`s at the end of an example are padding already.
       aligned_with: The feature with which this one has a value for each token.
       cut_early: Whether long examples were cut before mixing, so that packing must keep the mix.
+      bos_id: The vocabulary's BOS, if it has one.
     """
 
     pad_id: int = 0
     strips: bool = True
     aligned_with: str | None = None
     cut_early: bool = False
+    bos_id: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,10 @@ from textmix.engine import blocks
 from textmix.engine.blocks import Block, Count
 
 _LOSSES = {
-    Count.TOKENS_CUT: (logging.WARNING, "tokens were cut to fit the sequence length"),
+    Count.TOKENS_CUT: (
+        logging.WARNING,
+        "tokens were cut to fit the sequence length, or as padding",
+    ),
     Count.OVERLONG: (logging.WARNING, "examples were dropped for being too long"),
     Count.MALFORMED: (logging.WARNING, "bad records were skipped"),
     Count.FILTERED: (logging.INFO, "examples were filtered out"),

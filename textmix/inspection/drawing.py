@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from textmix.converters.causal import NO_LABEL
 from textmix.engine import columns
 from textmix.engine.dtypes import dtype_of
 from textmix.engine.plans import Plan
@@ -63,18 +64,26 @@ def _side(name: str, feature: Feature, ids: list, segments: list, loss: list | N
     return {"name": name, "length": len(numbers), "padding": padding, "segments": found}
 
 
+def row_part(row: Mapping[str, Any], key: str) -> tuple[Any, Any, Any] | None:
+    """Returns a task feature's tokens in a row, their segment ids, and their loss if known."""
+    if f"{key}_segment_ids" in row:
+        return row[key], row[f"{key}_segment_ids"], None
+    if key == "inputs" and "encoder_input_tokens" in row:
+        return row["encoder_input_tokens"], row["encoder_segment_ids"], None
+    if key == "targets" and "labels" in row:
+        return row["input_ids"], row["segment_ids"], np.array(row["labels"]) != NO_LABEL
+    if key == "targets" and "decoder_target_tokens" in row:
+        weights = np.array(row["decoder_loss_weights"])
+        return row["decoder_target_tokens"], row["decoder_segment_ids"], weights
+    return None
+
+
 def _described(row: Mapping[str, list], sides: Sequence[Sequence[str]], features: Features) -> list:
     found = []
     for side in sides:
-        key = side[-1]
-        if "decoder_target_tokens" not in row:
-            parts = row[key], row[f"{key}_segment_ids"], None
-        elif key == "inputs":
-            parts = row["encoder_input_tokens"], row["encoder_segment_ids"], None
-        else:
-            names = ("target_tokens", "segment_ids", "loss_weights")
-            parts = tuple(row[f"decoder_{name}"] for name in names)  # type: ignore[assignment]
-        found.append(_side("+".join(side), features[key], *parts))
+        if part := row_part(row, side[-1]):
+            loss = None if part[2] is None else part[2].tolist()
+            found.append(_side("+".join(side), features[side[-1]], part[0], part[1], loss))
     return found
 
 
@@ -84,7 +93,7 @@ def some_rows(plan: Plan, sides: Sequence[Sequence[str]], features: Features) ->
     if not (count := min(cursor.ready(), _CANDIDATES)):
         return []
     block = cursor.take(count)
-    found = [column for key, column in block.features.items() if key.endswith("_segment_ids")]
+    found = [column for key, column in block.features.items() if key.endswith("segment_ids")]
     counts = [columns.to_numpy(columns.values(c)).reshape(count, -1).max(axis=1) for c in found]
     chosen = np.argsort(np.max(counts, axis=0), kind="stable")[[count // 2, -1, 0]]
     rows = [block.data[index].as_py() for index in dict.fromkeys(chosen.tolist())]

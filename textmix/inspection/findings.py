@@ -24,6 +24,15 @@ _KINDS = {
         "Heavy trimming",
         'Raise --sequence_length. With one feature, Packing(overflow="split") keeps every token.',
     ),
+    "without_loss": (
+        "Examples with no loss",
+        "They teach nothing. A prompt may be longer than the row: raise --sequence_length, or "
+        "filter such examples out.",
+    ),
+    "overlong": (
+        "Examples are longer than a row",
+        "--overflow=drop loses them, and --overflow=error stops the run. Raise --sequence_length.",
+    ),
     "eos_missing": (
         "No EOS, though add_eos=True",
         "A model will not learn to stop. Add textmix.preprocessors.append_eos_after_trim.",
@@ -69,6 +78,9 @@ def _faults(task: Mapping[str, Any], planned: bool) -> Iterator[tuple[str, float
     if (epochs := task["epochs" if planned else "epochs_per_pass"] or 0) > MANY_EPOCHS:
         when = "" if planned else " in each epoch of the mixture"
         yield "repeated", epochs, f"{number(epochs, True)} epochs{when}"
+    for kind in ("without_loss", "overlong"):
+        if task[kind]:
+            yield kind, task[kind], f"{percent(task[kind], rough)} of the examples"
     cuts = {key: each["tokens_cut"] for key, each in task["features"].items()}
     for key, cut in cuts.items():
         if cut > HEAVY_CUT:

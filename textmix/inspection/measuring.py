@@ -14,7 +14,7 @@ from textmix.engine.requests import ReadRequest
 from textmix.inspection import sampling, tracing
 from textmix.inspection.sampling import Leg, Part
 from textmix.packing import fitting
-from textmix.planning import checks, statistics
+from textmix.planning import checks, provider_plan, statistics
 from textmix.preprocessors import eos
 from textmix.vocabularies.feature import Feature
 
@@ -55,6 +55,7 @@ class Measured:
     dropped: float  # The share of examples that filters drop.
     malformed: int
     steps: list[dict[str, Any]]
+    without_loss: int = 0  # Examples whose loss mask is all zeros.
 
     @property
     def tokens(self) -> int:
@@ -167,6 +168,7 @@ def _measure(task: Any, request: ReadRequest, size: int) -> Measured:
         dropped=float(1 - np.prod(np.clip(passing, 0, 1))),
         malformed=int(totals[0][Count.MALFORMED]),
         steps=tracing.trace(traced, features),
+        without_loss=int(provider_plan.without_loss(block, leg.schema).sum()),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from textmix.engine import seeds
+from textmix.engine import columns, seeds
 from textmix.inspection.measuring import Measured
 from textmix.packing import placing
 from textmix.packing.options import Packing
@@ -20,12 +20,17 @@ class Rows:
       tasks: Their samples.
       sides: The features of each part of a row. `prefix_lm` joins two in one part.
       lengths: The length of each feature.
+      packing: How the run packs.
     """
 
     def __init__(
-        self, tasks: Sequence[Measured], sides: Sequence[Sequence[str]], lengths: Mapping[str, int]
+        self,
+        tasks: Sequence[Measured],
+        sides: Sequence[Sequence[str]],
+        lengths: Mapping[str, int],
+        packing: Packing,
     ):
-        self._tasks, self._sides = tasks, sides
+        self._tasks, self._sides, self._packing = tasks, sides, packing
         self._room = np.array([sum(lengths[key] for key in side) for side in sides], np.int64)
         self._sizes = list(map(self._sizes_of, tasks))
 
@@ -45,9 +50,28 @@ class Rows:
             [s[np.arange(n if len(s) else 0) % max(len(s), 1)] for s, n in pairs]
         )
         sizes = sizes[seeds.permutation(len(sizes), 0)]
+        if self._packing.overflow in ("drop", "error"):
+            sizes = sizes[(sizes <= self._room).all(axis=1)]
         return np.ascontiguousarray(sizes[sizes.any(axis=1)])
 
+    def refused(self, task: int) -> float:
+        """Returns the share of a task's examples that the packer drops or refuses as too long."""
+        if self._packing.overflow not in ("drop", "error") or not len(self._sizes[task]):
+            return 0.0
+        return float((self._sizes[task] > self._room).any(axis=1).mean())
+
+    def _fitted(self, sizes: np.ndarray) -> np.ndarray:
+        """Returns the sizes after long examples have been split or truncated."""
+        if self._packing.overflow != "split":
+            return np.minimum(sizes, self._room)
+        counts = -(-sizes[:, 0] // self._room[0])
+        left = np.repeat(sizes[:, 0], counts) - columns.positions(counts) * self._room[0]
+        return np.minimum(left[:, None], self._room)
+
     def _count(self, sizes: np.ndarray, strategy: str) -> int:
+        if strategy == "concat":
+            return int(-(-sizes.sum() // self._room[0]))
+        sizes = self._fitted(sizes)
         if not len(sizes) or strategy == "none":
             return len(sizes)
         if strategy == "in_order":
@@ -57,25 +81,28 @@ class Rows:
 
     def endless(self, examples: np.ndarray) -> float:
         """Returns the rows that so many examples of each task fill, within an endless run."""
-        count = self._count(self._mixed(examples, _EXAMPLES), "best_fit")
+        count = self._count(self._mixed(examples, _EXAMPLES), self._packing.strategy)
         return float(count * examples.sum() / _EXAMPLES)
 
     def finite(self, examples: np.ndarray) -> float:
         """Returns the rows that they fill in a run that ends with them."""
         if (total := round(examples.sum())) > _EXAMPLES:
             return self.endless(examples)
-        return self._count(self._mixed(examples, total), "best_fit") if total else 0
+        return self._count(self._mixed(examples, total), self._packing.strategy) if total else 0
 
     def padding(self, shares: np.ndarray) -> list[dict]:
         """Returns the padding of an endless run, under each strategy that suits the rows."""
         if not len(sizes := self._mixed(shares, _EXAMPLES)):
             return []
         counts = {each: self._count(sizes, each) for each in ("best_fit", "in_order", "none")}
-        found = [self._described(name, sizes.sum(axis=0), rows) for name, rows in counts.items()]
+        tokens = self._fitted(sizes).sum(axis=0)
+        found = [self._described(name, tokens, rows) for name, rows in counts.items()]
         if sum(map(len, self._sides)) == 1:  # Every row is full, and nothing is cut.
             key = self._sides[0][0]
             whole = [t.features[key].untrimmed if key in t.features else () for t in self._tasks]
             mean = sum(s * np.mean(n) for s, n in zip(shares, whole, strict=True) if len(n))
+            if self._packing.overflow in ("drop", "error"):
+                mean = sizes.mean()
             entry = self._described("concat", self._room, 1)
             found.insert(2, entry | {"examples_per_row": float(self._room[0] / mean)})
         return found

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tqdm
 
-from textmix.converters.naming import converter_named
+from textmix.converters.naming import converter_named, packing_named
 from textmix.definitions import base
 from textmix.engine.errors import TextmixError
 from textmix.engine.requests import Host, ReadRequest, read_request
@@ -17,6 +17,7 @@ from textmix.inspection.lengths import ratio
 from textmix.inspection.measuring import Measured, measure
 from textmix.inspection.padding import Rows
 from textmix.inspection.schedule import Schedule
+from textmix.packing.options import Packing, truncates
 from textmix.planning import checks, mixture_plan
 from textmix.providers import batches
 from textmix.providers.mixture import Mixture
@@ -89,6 +90,7 @@ def _task(task: Measured, limits: Mapping[str, int]) -> dict[str, Any]:
         "unknown": ratio(sum(unknown), task.tokens) if unknown else None,
         "dropped": task.dropped,
         "malformed": task.malformed,
+        "without_loss": ratio(task.without_loss, task.count),
         "features": features,
         "steps": task.steps,
     }
@@ -112,6 +114,9 @@ def inspect(
     seed: int = 0,
     use_cached: bool = False,
     lanes: int = 1,
+    packing: str | None = None,
+    overflow: str | None = None,
+    bos_id: int | None = None,
 ) -> dict[str, Any]:
     """Returns the report. The arguments are the flags of `textmix inspect`."""
     provider = base.find(name)
@@ -121,12 +126,17 @@ def inspect(
     if not (present := [task for task in every if mixture_plan.has_split(task, request)]):
         base.check_split(provider, split)
     size = sample_size or int(np.clip(100_000 // len(present), 256, 4096))
-    tasks = _measured(present, request, size)
+    pack = packing_named(packing, overflow)
+    options = pack if isinstance(pack, Packing) else Packing()
+    whole = not truncates(options)
+    tasks = _measured(present, request.wanting(trims=not whole, keep_overlong=whole), size)
     names, means = [t.name for t in tasks], np.array([t.mean_tokens for t in tasks])
 
     found = [key for key in limits if any(key in task.features for task in tasks)]
     converter = _converter(feature_converter, provider, found)
     sides = _SIDES.get(converter) or [[key] for key in found]
+    if converter == "causal_lm":
+        sides = _SIDES["prefix_lm" if "inputs" in found else "lm"]
     # A cache's recorded steps depend on the features that are read, so they cannot be reused.
     real = dataclasses.replace(
         request,
@@ -134,8 +144,9 @@ def inspect(
         shuffle=all(getattr(task, "shuffle_buffer_size", True) for task in present),
         host=Host() if use_cached else request.host,
     )
-    plan = batches.rows_plan(provider, real, converter_named(converter, found))
-    rows, schedule = Rows(tasks, sides, limits), Schedule(provider, request, names, means)
+    plan = batches.rows_plan(provider, real, converter_named(converter, found, pack, bos_id))
+    rows = Rows(tasks, sides, limits, options)
+    schedule = Schedule(provider, request, names, means)
 
     stages = [schedule.shares(stage) for stage in range(len(schedule.starts))]
     drawn = schedule.run(steps * batch_size, rows.endless) if steps else None
@@ -151,6 +162,7 @@ def inspect(
         share, examples = float(shares[index]), tasks[index].examples
         once = examples / share * rows_per_example / batch_size if examples and share else None
         entry |= {
+            "overlong": rows.refused(index),
             "example_share": share,
             "token_share": ratio(share * means[index], shares @ means),
             "stage_shares": [float(stage[index]) for stage in stages],
@@ -180,6 +192,8 @@ def inspect(
         "split": split,
         "sequence_length": real.sequence_length,
         "feature_converter": converter,
+        "packing": options.strategy,
+        "overflow": options.overflow,
         "batch_size": batch_size,
         "steps": steps,
         "use_cached": use_cached,

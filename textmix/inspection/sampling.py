@@ -81,7 +81,7 @@ def _opaque_parts(task: Any, request: ReadRequest) -> list[Part]:
     plan = provider_plan.plan_for(task, request.wanting(trims=False))
     pipeline = Pipeline(lambda epoch: plan, plan.schema, shuffled=True)
     lengths = {k: n for k, n in (request.sequence_length or {}).items() if k in plan.schema.spec}
-    trim = (trimming.trim_step(plan.schema, lengths),) if lengths else ()
+    trim = (trimming.trim_step(plan.schema, lengths),) if lengths and request.wanted.trims else ()
     return [
         Part("get_dataset", pipeline, (), True),
         Part("trim", pipeline.then(*trim), trim, False),
@@ -103,6 +103,7 @@ def parts_of(task: Any, request: ReadRequest) -> list[Part]:
 
     steps = [] if request.use_cached else task._steps(True, None)
     for step in [*steps, *task._steps(False, request.sequence_length)]:
+        step = task_plan._untrimmed(step, task) if request.wanted.keep_overlong else step
         add(step.name, parts[-1].pipeline.apply(step, request))
     add("trim", task_plan._finished(parts[-1].pipeline, task, request))
     return parts

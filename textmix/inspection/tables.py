@@ -26,6 +26,8 @@ def number(value: float | None, rough: bool = False) -> str:
 def settings(report: Report) -> str:
     lengths = ", ".join(f"{key}={size}" for key, size in report["sequence_length"].items())
     parts = [f"split {report['split']}", lengths, f"converter {report['feature_converter']}"]
+    if (report["packing"], report["overflow"]) != ("best_fit", "truncate"):
+        parts += [f"packing {report['packing']}, overflow {report['overflow']}"]
     parts += [f"{report['batch_size']:,} rows a batch"]
     parts += [f"{report['steps']:,} steps"] if report["steps"] else []
     return printable("; ".join(parts + ["from the cache"] * report["use_cached"]))
@@ -81,6 +83,7 @@ def features_table(features: Report, rough: bool) -> Table:
 
 def padding_table(report: Report) -> Table:
     sides = list(report["padding"][0]["by_feature"]) if report["padding"] else []
+    mark = " (default)" if report["packing"] == "best_fit" else " (chosen)"
     sides = sides if len(sides) > 1 else []
     table = [["Packing", "Padding", *(f"of {printable(key)}" for key in sides), "Examples a row"]]
     for each in report["padding"]:
@@ -89,7 +92,7 @@ def padding_table(report: Report) -> Table:
             *(percent(share, True) for share in shares),
             number(each["examples_per_row"], True),
         ]
-        table.append([each["strategy"] + " (default)" * (each["strategy"] == "best_fit"), *cells])
+        table.append([each["strategy"] + mark * (each["strategy"] == report["packing"]), *cells])
     return table
 
 

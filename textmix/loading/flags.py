@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from absl import flags
 
 from textmix import tfdata
 from textmix.cache import directories
-from textmix.converters.naming import converter_named, parse_lengths
+from textmix.converters.naming import NAMES, converter_named, packing_named, parse_lengths
 from textmix.definitions import base
 from textmix.engine.errors import TextmixError, choices
 from textmix.engine.lazy import tf
 from textmix.engine.modules import import_modules
 from textmix.loading.loader import Loader
+from textmix.packing.options import OVERFLOWS, STRATEGIES
 from textmix.providers import batches
 
-_CONVERTERS = ("auto", "none", "enc_dec", "lm", "prefix_lm")
+# A released binary may define flags of these names itself, before or after `define_flags`.
+_YIELDING = ("packing", "overflow", "bos_id")
 
 
 class _Lengths(flags.ArgumentParser, flags.ArgumentSerializer):
@@ -35,8 +37,11 @@ def _define_lengths(name: str, default: Any, help: str, **options: Any) -> None:
     flags.DEFINE(_Lengths(), name, default, help, serializer=_Lengths(), **options)
 
 
-def _define_converter(name: str, default: Any, help: str, **options: Any) -> None:
-    flags.DEFINE_enum(name, default, _CONVERTERS, help, **options)
+def _one_of(names: Sequence[str]) -> Callable[..., None]:
+    def define(name: str, default: Any, help: str, **options: Any) -> None:
+        flags.DEFINE_enum(name, default, names, help, **options)
+
+    return define
 
 
 _FLAGS: dict[str, tuple[Any, Any, str]] = {
@@ -45,8 +50,11 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "split": (flags.DEFINE_string, "train", "The split to read."),
     "sequence_length": (_define_lengths, None, "Such as inputs=512,targets=114."),
     "batch_size": (flags.DEFINE_integer, None, "The rows of a batch."),
-    "feature_converter": (_define_converter, "auto", "auto: enc_dec with inputs, and else lm."),
+    "feature_converter": (_one_of(NAMES), "auto", "auto: enc_dec with inputs, and else lm."),
     "pack": (flags.DEFINE_bool, True, "Let the converter put several examples in a row."),
+    "packing": (_one_of(STRATEGIES), None, "How the converter packs. Default: best_fit."),
+    "overflow": (_one_of(OVERFLOWS), None, "What becomes of a long example. Default: truncate."),
+    "bos_id": (flags.DEFINE_integer, None, "The token that starts a decoder's inputs. Default: 0."),
     "shuffle": (flags.DEFINE_bool, True, "Shuffle, anew in each epoch."),
     "seed": (flags.DEFINE_integer, 0, "Seeds the order and the random steps."),
     "num_epochs": (flags.DEFINE_integer, None, "How many passes to make. Default: endless."),
@@ -71,7 +79,10 @@ def define_flags(
         raise TextmixError(f"There is no data flag {name!r}. {choices(name, _FLAGS, 'flags')}")
     for name in sorted(defaults.keys() & without):
         raise TextmixError(f"--{name} is left out, so it takes no default. Pass an override.")
-    wanted = [name for name in _FLAGS if name not in without]
+    theirs = [name for name in _YIELDING if name in flag_values and name not in defaults]
+    if "feature_converter" in without:  # Then the binary makes the converter, with its options.
+        theirs += [name for name in _YIELDING if name not in defaults]
+    wanted = [name for name in _FLAGS if name not in without and name not in theirs]
     if taken := [name for name in wanted if name in flag_values]:
         raise TextmixError(
             f"The flags {taken} are defined already. Call define_flags once, and name the "
@@ -82,12 +93,14 @@ def define_flags(
         define(
             name, defaults.get(name, default), text, flag_values=flag_values, module_name=__name__
         )
+        flag_values[name].allow_override = name in _YIELDING
         flag_values.register_key_flag_for_module(sys.argv[0], flag_values[name])  # For --help.
 
 
 def _arguments(values: flags.FlagValues, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Acts on the flags that set the process up, and returns the others as arguments."""
-    ours = [name for name in _FLAGS if values.find_module_defining_flag(name) == __name__]
+    defined = values.flags_by_module_dict().get(__name__, [])
+    ours = [flag.name for flag in defined if flag.name in values and values[flag.name] is flag]
     if not ours or not values.is_parsed():
         raise TextmixError(
             "The data flags are not ready. Call textmix.define_flags() at the top of the binary, "
@@ -110,11 +123,16 @@ def _arguments(values: flags.FlagValues, overrides: Mapping[str, Any]) -> dict[s
     if lengths and not given:  # A binary's default cannot know which features a task has.
         found["sequence_length"] = {key: size for key, size in lengths.items() if key in features}
     converter, pack = found["feature_converter"], found.pop("pack")
+    strategy, overflow, bos_id = (found.pop(name) for name in _YIELDING)
     if isinstance(converter, str):
-        if converter not in _CONVERTERS:
-            hint = choices(converter, _CONVERTERS, "names")
-            raise TextmixError(f"No converter is named {converter!r}. {hint}")
-        found["feature_converter"] = converter = converter_named(converter, features, pack)
+        packing = packing_named(strategy, overflow, pack)
+        converter = converter_named(converter, features, packing, bos_id)
+        found["feature_converter"] = converter
+    elif strategy or overflow or bos_id is not None:
+        raise TextmixError(
+            "This binary chooses its own converter, so --packing, --overflow and --bos_id would "
+            "change nothing. Leave them out."
+        )
     if not pack and found["batch_size"] is not None and converter is None:
         raise TextmixError("Batches without a converter are packed. Drop --nopack, or name one.")
     if not found["sequence_length"] and (converter or found["batch_size"] is not None):

@@ -23,6 +23,7 @@ def _of_task(by_lane: np.ndarray, size: int | None, lanes: int) -> dict[str, Any
         "epochs": float(epochs.sum() / len(epochs)) if known else None,
         "max_epochs": float(np.maximum(epochs, passes).max()) if known else None,
         "tokens_cut": total[Count.TOKENS_CUT],
+        "examples_without_loss": total[Count.WITHOUT_LOSS],
         "examples_dropped": sum(dropped.values()),
         "dropped_by_reason": dropped,
     }

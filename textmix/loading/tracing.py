@@ -12,7 +12,7 @@ from textmix.engine.plans import PaddingSpec, Schema, Step
 from textmix.planning.progress import Tracker
 
 # The features that have a value for each target position, under each converter's name for them.
-_TARGETS = ("decoder_target_tokens", "labels", "encoder_target_tokens", "targets")
+_TARGETS = ("decoder_target_tokens", "labels", "chosen_labels", "encoder_target_tokens", "targets")
 
 
 @dataclasses.dataclass(frozen=True)

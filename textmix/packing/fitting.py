@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from textmix.engine import columns, specs, trimming
+from textmix.engine import columns, specs, streams, trimming
 from textmix.engine.blocks import REST, Block, Count
 from textmix.engine.errors import TextmixError
 from textmix.engine.plans import PaddingSpec, Schema, Step
@@ -14,7 +14,8 @@ from textmix.packing.options import Packing, splits, truncates
 
 
 def strip_step(schema: Schema, keys: list[str]) -> Step:
-    """Returns the step that removes the pad ids with which token features end."""
+    """Returns the step that removes the pad ids with which token features end, and counts them."""
+    counts = streams.ORDER_VERSION.get() > 1
     spec, roles, pads = dict(schema.spec), dict(schema.roles), {}
     for key in keys:
         role = roles.get(key, PaddingSpec())
@@ -39,8 +40,12 @@ def strip_step(schema: Schema, keys: list[str]) -> Step:
             real = np.append(0, np.flatnonzero(flat != pad_id) + 1)
             ends = real[np.searchsorted(real, edges[1:], "right") - 1]
             ends = np.where(block.meta[:, REST] > 0, edges[1:], ends)  # Such a piece ends nothing.
+            kept = np.maximum(ends - edges[:-1], 0)
             for name in (key, *schema.followers(key)):
-                found[name] = columns.cut(found[name], np.maximum(ends - edges[:-1], 0))
+                found[name] = columns.cut(found[name], kept)
+            if counts:
+                block = block.counting(Count.TOKENS_CUT, lengths - kept)
+                block = block.counting(Count.TOKENS, kept - lengths)
         return block.with_features(found)
 
     return Step("strip padding", Schema(spec, roles), run)

@@ -17,7 +17,7 @@ from textmix.engine.errors import TextmixError, choices
 from textmix.engine.functions import is_defined_in, unbound_parameters, unwrapped
 from textmix.engine.plans import Step
 from textmix.engine.requests import ReadRequest
-from textmix.preprocessors import eos, fields
+from textmix.preprocessors import bos, eos, fields
 from textmix.preprocessors.roles import Features
 from textmix.vocabularies.feature import Feature
 
@@ -87,11 +87,26 @@ def check_outputs(pipeline: Pipeline, features: Features) -> None:
             )
 
 
-def lacks_eos(block: Block, key: str, eos_id: int) -> bool:
+def check_bos(pipeline: Pipeline, features: Features, request: ReadRequest) -> list[Step]:
+    """Returns a step that warns of examples without their BOS, if no step prepends it."""
+    keys = bos.started_features(pipeline.schema, features)
+    if not keys or any(step.name == bos.PREPEND_BOS for step in pipeline.transforms):
+        return []
+
+    def run(block: Block) -> Block:
+        for key in keys:
+            if bos.is_lacking(block[key], features[key].vocabulary.bos_id).all():
+                logging.log_first_n(logging.WARNING, message, 1, request.label, key)
+        return block
+
+    message = "%s%r has add_bos=True, but lacks BOS. Add preprocessors.append_eos_after_trim."
+    return [Step("check BOS", pipeline.schema, run, graph=lambda dataset: dataset)]
+
+
+def lacks_eos(block: Block, key: str, ending: eos.Ending) -> bool:
     """Returns whether most of a feature's sequences end in another token."""
-    lengths = columns.lengths(block[key])
-    last = columns.to_numpy(columns.values(block[key]))[np.cumsum(lengths)[lengths > 0] - 1]
-    return 2 * int(np.count_nonzero(last == eos_id)) < len(last)
+    filled = np.count_nonzero(columns.lengths(block[key]))
+    return 2 * int(np.count_nonzero(ending.found_in(block[key]))) < filled
 
 
 def eos_warning(pipeline: Pipeline, features: Features, request: ReadRequest) -> list[Step]:
@@ -105,13 +120,16 @@ def eos_warning(pipeline: Pipeline, features: Features, request: ReadRequest) ->
         for key in eos.ended_features(pipeline.schema, features)
         if features[key].rank == 1 and dtype_of(features[key]).is_integer
     }
+    endings = {
+        key: eos.Ending.of(pipeline.schema, key, features[key]) or eos.Ending(eos_id, [])
+        for key, eos_id in ids.items()
+        if eos_id is not None
+    }
     calls = request.once((request.task, "EOS"), itertools.count)
 
     def run(block: Block) -> Block:
         if next(calls) == 0 and (
-            keys := [
-                k for k, eos_id in ids.items() if eos_id is None or lacks_eos(block, k, eos_id)
-            ]
+            keys := [k for k in ids if k not in endings or lacks_eos(block, k, endings[k])]
         ):
             logging.warning(
                 "%s%s has add_eos=True, but no step appends EOS. Add "

@@ -8,7 +8,6 @@ import numpy as np
 
 from textmix import tfdata
 from textmix.cache import read as cached
-from textmix.converters.rows import is_loss_mask
 from textmix.definitions import base
 from textmix.definitions.protocols import MixtureDefinition
 from textmix.engine import columns, seeds, specs
@@ -92,7 +91,7 @@ def _agreed(plans: dict[str, Plan], features: roles.Features) -> Schema:
     """Gives the plans the same features, and returns their schema."""
     keys = sorted({key for plan in plans.values() for key in plan.schema.spec})
     for key in keys:
-        if key in features and (leader := features[key].aligned_with) and is_loss_mask(key):
+        if key in features and (leader := features[key].aligned_with) and roles.is_loss_mask(key):
             for name, plan in plans.items():
                 if key not in plan.schema.spec and leader in plan.schema.spec:
                     plans[name] = plan.then(

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from absl import logging
 
 from textmix import fingerprints, tfdata
 from textmix.definitions import identity
@@ -63,13 +65,45 @@ def plan_from_dataset(dataset: tf.data.Dataset, provider: Any, request: ReadRequ
 
 
 def counting_steps(plan: Plan, features: Mapping[str, Feature], request: ReadRequest) -> list[Step]:
-    """Returns the step that tallies examples and tokens, if the request asks for that."""
+    """Returns the steps that tally examples without loss, and for a loader all examples."""
 
     def run(block: Block) -> Block:
         return block.counting(Count.EXAMPLES, 1).counting(Count.TOKENS, weigh(block))
 
     weigh = token_counter(plan, features)
-    return [Step("count", plan.schema, run)] if request.host.is_loader else []
+    steps = [Step("count", plan.schema, run)] if request.host.is_loader else []
+    return steps + _loss_steps(plan, request)
+
+
+def without_loss(block: Block, schema: Schema) -> np.ndarray:
+    """Says for each example whether one of its loss masks is all zeros."""
+    found = np.zeros(len(block), bool)
+    for key in (mask for leader in schema.roles for mask in roles.loss_masks(schema, leader)):
+        if schema.spec[key].rank == 1:
+            learned = np.flatnonzero(columns.to_numpy(columns.values(block[key])))
+            edges = columns.offsets_of(columns.lengths(block[key]))
+            found |= np.diff(np.searchsorted(learned, edges)) == 0
+    return found
+
+
+def _loss_steps(plan: Plan, request: ReadRequest) -> list[Step]:
+    """Returns the step that tallies the examples with nothing to learn, and logs the first."""
+    calls = request.once((request.task, "loss"), itertools.count)
+
+    def run(block: Block) -> Block:
+        found = without_loss(block, plan.schema)
+        if found.any() and next(calls) == 0:
+            logging.warning(
+                "%s%d of %d examples have no loss, as when a prompt is longer than the row. Raise "
+                "the length, or filter them out. Loader.stats() counts examples_without_loss.",
+                request.label,
+                found.sum(),
+                len(block),
+            )
+        return block.counting(Count.WITHOUT_LOSS, found)
+
+    masked = any(roles.loss_masks(plan.schema, key) for key in plan.schema.roles)
+    return [Step("count", plan.schema, run)] if masked else []
 
 
 def token_counter(plan: Plan, features: Mapping[str, Feature]) -> Callable[[Block], np.ndarray]:

@@ -59,6 +59,7 @@ def _finished(pipeline: Pipeline, task: TaskDefinition, request: ReadRequest) ->
         ]
         pipeline = pipeline.then(select(pipeline.schema, keys))
     pipeline = pipeline.then(*checks.eos_warning(pipeline, features, request))
+    pipeline = pipeline.then(*checks.check_bos(pipeline, features, request))
     given = (request.sequence_length or {}) if request.wanted.trims else {}
     lengths = {k: n for k, n in given.items() if k in features and k in pipeline.schema.spec}
     return pipeline.then(trimming.trim_step(pipeline.schema, lengths)) if lengths else pipeline

@@ -11,6 +11,7 @@ from textmix.preprocessors.fields import (
 )
 from textmix.preprocessors.lengths import filter_by_length, truncate_inputs_left
 from textmix.preprocessors.objectives import fill_in_the_middle, masked_lm, prefix_lm
+from textmix.preprocessors.preferences import preference
 from textmix.preprocessors.python import filter_python, map_python
 from textmix.preprocessors.spans import span_corruption
 from textmix.preprocessors.tokens import tokenize, tokenize_and_append_eos
@@ -25,6 +26,7 @@ __all__ = [
     "filter_python",
     "map_python",
     "masked_lm",
+    "preference",
     "prefix_lm",
     "preprocess_tensorflow_examples",
     "print_dataset",

@@ -1,23 +1,26 @@
-"""Ends features with the vocabulary's EOS token."""
+"""Ends features with the vocabulary's EOS token, and starts them with its BOS."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from textmix.engine import columns, specs, trimming
-from textmix.engine.blocks import Block
+from textmix.engine import columns, specs, streams, trimming
+from textmix.engine.blocks import Block, Count
 from textmix.engine.demand import FieldUse
 from textmix.engine.errors import TextmixError
 from textmix.engine.lazy import tf
 from textmix.engine.plans import Schema, Step
 from textmix.engine.recorder import gives_steps
-from textmix.preprocessors import roles
+from textmix.preprocessors import bos, roles
 from textmix.preprocessors.roles import Features
 from textmix.tfdata import extending
+from textmix.vocabularies.base import TextVocabulary
+from textmix.vocabularies.feature import Feature
 
 APPEND_EOS = "append_eos"
 
@@ -27,13 +30,48 @@ def ended_features(schema: Schema, features: Features) -> list[str]:
     return [k for k, f in features.items() if f.add_eos and k in schema.spec and not f.aligned_with]
 
 
-def _appended(column: pa.Array, eos_id: int) -> pa.Array:
-    """Ends each innermost row."""
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    """Recognizes a conversation that has its EOS already, perhaps with a newline after it."""
+
+    eos_id: int
+    blanks: list[int]
+
+    @classmethod
+    def of(cls, schema: Schema, key: str, feature: Feature) -> Ending | None:
+        """Returns None unless the feature has a loss mask. Other data may repeat EOS."""
+        vocabulary, eos_id = feature.vocabulary, feature.vocabulary.eos_id
+        masked = roles.loss_masks(schema, key) and getattr(schema.spec[key], "rank", None) == 1
+        if not masked or eos_id is None or streams.ORDER_VERSION.get() == 1:
+            return None
+        spaces = ("\n", "\n\n", " ") if isinstance(vocabulary, TextVocabulary) else ()
+        ids = {int(each) for text in spaces for each in vocabulary.encode(text)}
+        return cls(eos_id, sorted(ids - {eos_id, vocabulary.unk_id}))
+
+    def found_in(self, column: pa.Array) -> np.ndarray:
+        flat, lengths = columns.to_numpy(columns.values(column)), columns.lengths(column)
+        edges, found = columns.offsets_of(lengths), np.zeros(len(column), bool)
+        rows = np.flatnonzero(lengths)
+        last = edges[rows + 1] - 1
+        while len(rows):
+            found[rows] = flat[last] == self.eos_id
+            further = np.isin(flat[last], self.blanks) & (last > edges[rows])
+            rows, last = rows[further], last[further] - 1
+        return found
+
+    def found_in_graph(self, tokens: tf.Tensor) -> tf.Tensor:
+        blank = tf.reduce_any(tokens[:, None] == tf.constant(self.blanks, tokens.dtype), axis=1)
+        return tf.reduce_any(tf.boolean_mask(tokens, ~blank)[-1:] == self.eos_id)
+
+
+def _appended(column: pa.Array, eos_id: int, ending: Ending | None = None) -> pa.Array:
+    """Ends each innermost row, unless `ending` finds it ended."""
     inner = columns.values(column)
     if pa.types.is_large_list(inner.type):
         return columns.rows(_appended(inner, eos_id), columns.lengths(column))
-    ends = np.full(len(column), eos_id, columns.numpy_type(inner.type))
-    return columns.join(column, columns.rows(ends, np.ones(len(column), np.int64)))
+    lacking = ~ending.found_in(column) if ending else np.ones(len(column), bool)
+    ends = np.full(np.count_nonzero(lacking), eos_id, columns.numpy_type(inner.type))
+    return columns.join(column, columns.rows(ends, lacking.astype(np.int64)))
 
 
 def _limits(schema: Schema, key: str, length: trimming.Length) -> list[int | None]:
@@ -53,8 +91,49 @@ def _followed(column: pa.Array, wanted: np.ndarray) -> pa.Array:
     return columns.join(column, columns.rows(ends, short.astype(np.int64)))
 
 
-def append_steps(schema: Schema, features: Features) -> list[Step]:
+def _room_step(schema: Schema, key: str, length: int, ending: Ending) -> Step:
+    """Returns the step that takes a token off each row that is full and still lacks its EOS."""
+    keys = [key, *schema.followers(key)]
+
+    def run(block: Block) -> Block:
+        lengths = columns.lengths(block[key])
+        lost = ((lengths == length) & ~ending.found_in(block[key])).astype(np.int64)
+        cut = {name: columns.cut(block[name], lengths - lost) for name in keys}
+        return block.with_features(block.features | cut).counting(Count.TOKENS_CUT, lost)
+
+    def in_graph(example: dict[str, Any]) -> dict[str, Any]:
+        size = length - 1 + tf.cast(ending.found_in_graph(example[key]), tf.int32)
+        return example | {name: example[name][:size] for name in keys}
+
+    spec = schema.spec | {name: schema.spec[name].with_shape([None]) for name in keys}
+    graph = lambda dataset: dataset.map(in_graph)  # noqa: E731
+    return Step("trim", schema.with_spec(spec), run, graph=graph, use=FieldUse(keys))
+
+
+def _trim_steps(schema: Schema, features: Features, given: trimming.Lengths) -> list[Step]:
+    """Returns the steps after which EOS fits."""
+    keys = [key for key in ended_features(schema, features) if key in given]
+    limits = {key: _limits(schema, key, given[key]) for key in keys}
+    endings = {key: Ending.of(schema, key, features[key]) for key in keys}
+    plain = {key: limits[key] for key in keys if not endings[key]}
+    steps = [trimming.trim_step(schema, plain, reserve=1)] if plain else []
+    for key, ending in endings.items():
+        if ending and (length := limits[key][0]) is not None:
+            steps.append(trimming.trim_step(steps[-1].schema if steps else schema, {key: length}))
+            steps.append(_room_step(steps[-1].schema, key, length, ending))
+    return steps
+
+
+def steps_for(schema: Schema, features: Features, lengths: trimming.Lengths) -> list[Step]:
+    """Returns the steps that prepend BOS, make room for EOS within the lengths, and append it."""
+    steps = bos.prepend_steps(schema, features)
+    steps += _trim_steps(steps[-1].schema if steps else schema, features, lengths)
+    return steps + _append_steps(steps[-1].schema if steps else schema, features)
+
+
+def _append_steps(schema: Schema, features: Features) -> list[Step]:
     eos_ids: dict[str, Any] = {}
+    endings: dict[str, Ending | None] = {}
     spec = schema.features(APPEND_EOS)
     for key in ended_features(schema, features):
         eos_ids[key] = features[key].vocabulary.eos_id
@@ -63,15 +142,18 @@ def append_steps(schema: Schema, features: Features) -> list[Step]:
                 f"{key!r} has add_eos=True, but its vocabulary has no EOS. Give the vocabulary "
                 "one, or use Feature(..., add_eos=False)."
             )
+        endings[key] = Ending.of(schema, key, features[key])
         for name in (key, *schema.followers(key)):
             *outer, last = trimming.sequence_spec(schema, name, APPEND_EOS).shape
             fixed = last is not None and name == key and specs.is_dense(spec[key])
-            spec[name] = spec[name].with_shape([*outer, last + 1 if fixed else None])
+            spec[name] = spec[name].with_shape(
+                [*outer, last + 1 if fixed and not endings[key] else None]
+            )
 
     def run(block: Block) -> Block:
         found = block.features
         for key, eos_id in eos_ids.items():
-            found[key] = _appended(found[key], eos_id)
+            found[key] = _appended(found[key], eos_id, endings[key])
             for name in schema.followers(key):
                 found[name] = _followed(found[name], columns.lengths(found[key]))
         return block.with_features(found)
@@ -79,7 +161,10 @@ def append_steps(schema: Schema, features: Features) -> list[Step]:
     def in_graph(example: dict[str, Any]) -> dict[str, Any]:
         found = dict(example)
         for key, eos_id in eos_ids.items():
-            found[key] = tf.concat([found[key], tf.constant([eos_id], found[key].dtype)], 0)
+            end = tf.constant([eos_id], found[key].dtype)
+            if ending := endings[key]:
+                end = end[tf.cast(ending.found_in_graph(found[key]), tf.int32) :]
+            found[key] = tf.concat([found[key], end], 0)
             for name in schema.followers(key):
                 last = tf.concat([tf.zeros(1, found[name].dtype), found[name]], 0)[-1:]
                 missing = tf.size(found[key]) - tf.size(found[name])
@@ -88,26 +173,16 @@ def append_steps(schema: Schema, features: Features) -> list[Step]:
 
     flat = all(spec[key].rank == 1 for key in eos_ids)
     graph = (lambda dataset: dataset.map(in_graph)) if flat else None
-    return (
-        [
-            Step(
-                APPEND_EOS,
-                schema.with_spec(spec),
-                run,
-                graph=graph,
-                use=FieldUse(list(schema.roles)),
-            )
-        ]
-        if eos_ids
-        else []
-    )
+    use = FieldUse(list(schema.roles))
+    return [Step(APPEND_EOS, schema.with_spec(spec), run, graph=graph, use=use)] if eos_ids else []
 
 
 @gives_steps
 def append_eos(dataset: tf.data.Dataset, output_features: Features) -> tf.data.Dataset:
     """Appends EOS to each output feature that has `add_eos`. Later trimming may cut it off.
 
-    A feature aligned with one of them repeats its last value for the EOS.
+    A feature aligned with one of them repeats its last value for the EOS. A feature with a
+    loss mask gets no second EOS. It also prepends BOS to each feature that has `add_bos`.
     """
     return append_eos_after_trim(dataset, output_features)
 
@@ -122,11 +197,6 @@ def append_eos_after_trim(
 
     def steps(schema: Schema) -> list[Step]:
         found, schema = roles.prepared(schema, output_features)
-        keys = ended_features(schema, output_features)
-        given = sequence_length or {}
-        if lengths := {key: _limits(schema, key, given[key]) for key in keys if key in given}:
-            found.append(trimming.trim_step(schema, lengths, reserve=1))
-            schema = found[-1].schema
-        return found + append_steps(schema, output_features)
+        return found + steps_for(schema, output_features, sequence_length or {})
 
     return extending.extend(dataset, steps)

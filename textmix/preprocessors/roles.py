@@ -17,7 +17,17 @@ def role_of(feature: Feature) -> PaddingSpec:
     if feature.aligned_with:
         return PaddingSpec(0, False, feature.aligned_with)
     pad_id, eos_id = feature.vocabulary.pad_id, feature.vocabulary.eos_id
-    return PaddingSpec(pad_id or 0, strips=pad_id is not None and pad_id != eos_id)
+    strips = pad_id is not None and pad_id != eos_id
+    return PaddingSpec(pad_id or 0, strips, bos_id=getattr(feature.vocabulary, "bos_id", None))
+
+
+def is_loss_mask(key: str) -> bool:
+    return key.endswith("loss_mask")
+
+
+def loss_masks(schema: Schema, key: str) -> list[str]:
+    """Returns the loss masks that are aligned with a feature."""
+    return list(filter(is_loss_mask, schema.followers(key)))
 
 
 def with_roles(schema: Schema, features: Features) -> Schema:

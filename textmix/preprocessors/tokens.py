@@ -98,7 +98,7 @@ def tokenize(
 
         if others:
             found.append(tfdata.mapping.map_step(encode, found[-1].schema))
-        return found + (eos.append_steps(found[-1].schema, output_features) if with_eos else [])
+        return found + (eos.steps_for(found[-1].schema, output_features, {}) if with_eos else [])
 
     return extending.extend(dataset, steps)
 

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
+from absl import logging
+
 from textmix import service as services
 from textmix import tfdata
 from textmix.converters.base import FeatureConverter, is_ready, marked
@@ -23,6 +25,7 @@ from textmix.planning import provider_plan
 from textmix.providers.mixture import Mixture
 from textmix.providers.task import Task
 from textmix.tfdata import extending
+from textmix.vocabularies.base import TextVocabulary
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,6 +51,24 @@ def _packed(plan: Plan, provider: Any, lengths: Mapping[str, int]) -> Plan:
         raise TextmixError(f"Batches have fixed shapes, so sequence_length must name {lacking}.")
     own = {key: length for key, length in lengths.items() if key in features}
     return plan.then(*packer.pack_steps(plan.schema, own, Packing()))
+
+
+def _warn_of_default_bos(provider: Any, converter: FeatureConverter | None, label: str) -> None:
+    """Warns if the decoder's inputs would start with an id 0 that is ordinary text, as GPT-2's."""
+    feature = provider.output_features.get("targets")
+    shifts = "decoder_input_tokens" in getattr(converter, "MODEL_FEATURES", ())
+    if not feature or not shifts or getattr(converter, "_bos_id", None) != 0:
+        return
+    vocabulary = feature.vocabulary
+    special = vocabulary.pad_id, vocabulary.bos_id, vocabulary.eos_id
+    if isinstance(vocabulary, TextVocabulary) and 0 not in special:
+        logging.warning(
+            "%seach decoder input starts with id 0, which is %r in this vocabulary and no BOS. "
+            "Pass bos_id=%s to the converter, or --bos_id.",
+            label,
+            vocabulary.decode([0]),
+            next((each for each in special[1:] if each is not None and each >= 0), "..."),
+        )
 
 
 def rows_plan(provider: Any, request: ReadRequest, converter: FeatureConverter | None) -> Plan:
@@ -79,6 +100,7 @@ def rows_plan(provider: Any, request: ReadRequest, converter: FeatureConverter |
         keep=keep, trims=trims, keep_overlong=whole, cut_feature=key, cut_early=early
     )
     plan = provider_plan.plan_for(provider, request)
+    request.once("bos_id", lambda: _warn_of_default_bos(provider, converter, plan.label))
     if packing and splits(packing) and not key:
         plan = dataclasses.replace(plan, untraceable="a converter of your own that cuts examples")
     try:

@@ -174,10 +174,10 @@ class Vocabulary(abc.ABC):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Vocabulary):
             return NotImplemented
-        return self is other or self._fingerprint() == other._fingerprint()
+        return self is other or Vocabulary._fingerprint(self) == Vocabulary._fingerprint(other)
 
     def __hash__(self) -> int:
-        return hash(self._fingerprint())
+        return hash(Vocabulary._fingerprint(self))
 
 
 class TextVocabulary(Vocabulary):

@@ -22,6 +22,8 @@ class Feature:
         rank: The number of dimensions of one example's value.
         aligned_with: For a per-token side feature, such as a loss mask, the feature with which
             it is trimmed and packed in step.
+        add_bos: Whether the EOS steps also prepend the vocabulary's `bos_id`, within the length.
+            A sequence that starts with BOS already gets no second one.
     """
 
     vocabulary: Vocabulary
@@ -30,6 +32,7 @@ class Feature:
     dtype: Any = DTypeField(dtypes.int32)
     rank: int = 1
     aligned_with: str | None = dataclasses.field(default=None, kw_only=True)
+    add_bos: bool = dataclasses.field(default=False, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)

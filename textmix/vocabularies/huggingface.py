@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import os
 import re
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from textmix import files
+from textmix import files, fingerprints
 from textmix.engine.errors import TextmixError, choices, import_extra
 from textmix.engine.lazy import tf
-from textmix.vocabularies import arrays, identity
+from textmix.vocabularies import arrays, hf_engines, identity, long_texts, speed
 from textmix.vocabularies.base import TextVocabulary
+from textmix.vocabularies.markers import MarkedTokenizer
 from textmix.vocabularies.sharing import SharedModel
 
 _ROLES = ("eos", "pad", "bos", "unk")
-_PLAIN = {"add_special_tokens": False, "padding": None, "truncation": None}
 
 
 class _Model(SharedModel):
-    """A compiled tokenizer, with what a vocabulary needs to know about it."""
+    """A loaded tokenizer, with what a vocabulary needs to know about it."""
 
     def __init__(self, data: bytes, configuration: bytes, parse_special_tokens: bool) -> None:
         text, config = data.decode(), json.loads(configuration)
-        load = import_extra("tokenizers", "huggingface").Tokenizer.from_str
-        self.tokenizer = self.encoder = load(text).compile()
+        self.tokenizer, self.config = hf_engines.load(text), config
         spec = json.loads(text)
         if spec["model"].get("dropout"):
             raise ValueError("its BPE dropout would give other ids on each run; set it to null")
@@ -43,9 +39,17 @@ class _Model(SharedModel):
         for role in _ROLES:
             if token := config.get(f"{role}_token"):
                 self.tokens[role] = token["content"] if isinstance(token, dict) else token
-        self.options = {**_PLAIN, "encode_special_tokens": not parse_special_tokens}
-        if not parse_special_tokens and _hide_special_tokens(spec, self.digest):
-            self.encoder = load(json.dumps(spec)).compile()
+        added = hf_engines.added_tokens(self.tokenizer)
+        self.added = {token.content: index for index, token in added.items()}
+        self.special = {token.content: index for index, token in added.items() if token.special}
+        # XLM-R and T5 list "</s>" among their pieces, so the model itself would match it. A BPE
+        # model reaches a token only through merges, which special tokens do not have.
+        if self.special and not parse_special_tokens and "merges" not in spec["model"]:
+            names = {token: f"{self.digest} {index}" for token, index in self.special.items()}
+            self.engine = hf_engines.Engine(hf_engines.with_renamed_tokens(data, names), False)
+        else:
+            self.engine = hf_engines.Engine(text, parse_special_tokens, self.tokenizer)
+        self.marked = speed.Once(functools.partial(MarkedTokenizer, data, self.added, self.special))
 
 
 class HuggingFaceVocabulary(TextVocabulary):
@@ -87,7 +91,8 @@ class HuggingFaceVocabulary(TextVocabulary):
     @functools.cached_property
     def _model(self) -> _Model:
         try:
-            return _Model.load(*self._read(), self._parse_special_tokens)
+            data, config = self._read("tokenizer.json"), self._read("tokenizer_config.json")
+            return _Model.load(data, config or b"{}", self._parse_special_tokens)
         except (OSError, ValueError) as error:
             if isinstance(error, TextmixError) and not isinstance(error, files.StorageError):
                 raise
@@ -96,22 +101,45 @@ class HuggingFaceVocabulary(TextVocabulary):
                 "folder that holds one, or the name of a model on the Hugging Face Hub."
             ) from error
 
-    def _read(self) -> tuple[bytes, bytes]:
-        """Returns the tokenizer's file and its configuration's."""
-        name = self._name
-        path = name if name.endswith(".json") or files.is_file(name) else None
-        path = path or files.join(name, "tokenizer.json")
-        could_be_on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and path != name
+    def _read(self, name: str) -> bytes | None:
+        """Returns the tokenizer's file, or the file of that name beside it if there is one."""
+        given, required = self._name, name == "tokenizer.json"
+        system, inner = files.locate(given)
+        path = given if given.endswith(".json") or system.isfile(inner) else None
+        path = path or files.join(given, "tokenizer.json")
+        could_be_on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given) and path != given
         if self._is_path or not could_be_on_hub or files.exists(path):
-            beside = re.sub(r"[^/\\]*$", "tokenizer_config.json", path, count=1)
-            return files.read(path), files.read(beside) if files.exists(beside) else b"{}"
+            path = path if required else re.sub(r"[^/\\]*$", name, path, count=1)
+            return files.read(path) if required or files.exists(path) else None
         hub = import_extra("huggingface_hub", "huggingface")
-        download = functools.partial(hub.hf_hub_download, name, revision=self._revision)
-        text = files.read(download("tokenizer.json"))
         try:
-            return text, files.read(download("tokenizer_config.json"))
+            return files.read(hub.hf_hub_download(given, name, revision=self._revision))
         except hub.errors.EntryNotFoundError:
-            return text, b"{}"
+            if required:
+                raise
+            return None
+
+    @functools.cached_property
+    def _chat_templates(self) -> dict[str, str]:
+        """The model's chat templates by name. As in transformers, a file of its own wins."""
+        if text := self._read("chat_template.jinja"):
+            return {"default": text.decode().replace("\r\n", "\n")}
+        found = self._model.config.get("chat_template") or []
+        if isinstance(found, str):
+            return {"default": found}
+        return {each["name"]: each["template"] for each in found}
+
+    @functools.cached_property
+    def _named_tokens(self) -> dict[str, str | None]:
+        """The tokens that a chat template may name, such as `bos_token`. None is "has none"."""
+        config = self._model.config
+        extra = config.get("extra_special_tokens")
+        found = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in (config | (extra if isinstance(extra, dict) else {})).items()
+            if name.endswith("_token") and isinstance(token, str | dict | None)
+        }
+        return found | {f"{role}_token": token for role, token in self._tokens.items() if token}
 
     @functools.cached_property
     def _special_ids(self) -> dict[str, int | None]:
@@ -120,16 +148,15 @@ class HuggingFaceVocabulary(TextVocabulary):
             token = self._model.tokens.get(role) if given is None else given
             ids[role] = self.tokenizer.token_to_id(token) if isinstance(token, str) else None
             if given is not None and ids[role] is None:
-                known = [added.content for added in self.tokenizer.added_tokens.values()]
                 raise TextmixError(
                     f"{role}_token={given!r} is not a token of {self._name!r}. "
-                    + choices(given, known, "special tokens")
+                    + choices(given, self._model.added, "special tokens")
                 )
         return ids
 
     @property
     def tokenizer(self) -> Any:
-        """The `tokenizers.CompiledTokenizer`, as its file describes it."""
+        """The `tokenizers` object, as its file describes it. From version 1 it is compiled."""
         return self._model.tokenizer
 
     @property
@@ -154,7 +181,8 @@ class HuggingFaceVocabulary(TextVocabulary):
         return self._model.size
 
     def _encode(self, s: str) -> Sequence[int]:
-        return self._model.encoder.encode(arrays.as_text(s), **self._model.options).ids
+        ids = long_texts.encode([arrays.as_text(s)], self._model.engine.rows)
+        return ids.values.to_numpy().tolist()
 
     def _decode(self, ids: Sequence[int]) -> str:
         # Sentinels and the unknown token are kept, so that a reader sees what the model sees.
@@ -163,11 +191,7 @@ class HuggingFaceVocabulary(TextVocabulary):
         return self.tokenizer.decode(shown, skip_special_tokens=False)
 
     def _encode_texts(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
-        model = self._model
-        with _ONE_THREAD.hold():
-            encodings = model.encoder.encode_batch(texts.to_pylist(), **model.options)
-        rows = [np.zeros(0, np.int64), *(np.from_dlpack(each.ids_dlpack) for each in encodings)]
-        return arrays.id_lists(np.concatenate(rows, dtype=np.int32), np.cumsum([*map(len, rows)]))
+        return self._model.engine.encode(texts.to_pylist())
 
     def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
         _ = self._special_ids  # A wrong name is reported now, not from inside the graph.
@@ -176,56 +200,13 @@ class HuggingFaceVocabulary(TextVocabulary):
     def _content(self) -> object:
         return self._model.digest, self.bos_id
 
+    def _fingerprint(self) -> str:
+        """Caches and states also depend on the chat template. Equality depends on the ids alone."""
+        own = super()._fingerprint()
+        if fingerprints.current_rules() == 1 or not self._chat_templates:
+            return own
+        parts = self._chat_templates, self._named_tokens
+        return identity.digest(own, *(sorted(each.items()) for each in parts))
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._name!r})"
-
-
-def _hide_special_tokens(spec: dict[str, Any], tag: str) -> bool:
-    """Renames special tokens that the model itself could match, and says whether any were.
-
-    XLM-R and T5 list "</s>" among their pieces, so `encode_special_tokens` alone still gives
-    its id. A BPE model reaches a token only through merges, which special tokens do not have.
-    """
-    model = spec["model"]
-    special = [token for token in spec.get("added_tokens") or [] if token.get("special")]
-    if "merges" in model or not special:
-        return False
-    names = {token["content"]: f"{tag} {index}" for index, token in enumerate(special)}
-    for token in special:
-        token["content"] = names[token["content"]]
-    if isinstance(model["vocab"], dict):
-        model["vocab"] = {names.get(word, word): index for word, index in model["vocab"].items()}
-    else:
-        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
-    if model.get("unk_token") in names:
-        model["unk_token"] = names[model["unk_token"]]
-    spec.update(post_processor=None, padding=None)
-    return True
-
-
-class _OneThread:
-    """Turns off the thread pool of `tokenizers`, which is the process's, while blocks encode."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._holders = 0
-        self._before = 1
-
-    @contextlib.contextmanager
-    def hold(self) -> Iterator[None]:
-        tokenizers = import_extra("tokenizers", "huggingface")
-        with self._lock:
-            if not self._holders:
-                self._before = tokenizers.get_max_threads()
-                tokenizers.set_max_threads(1)
-            self._holders += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._holders -= 1
-                if not self._holders:
-                    tokenizers.set_max_threads(self._before)
-
-
-_ONE_THREAD = _OneThread()

@@ -18,12 +18,17 @@ class PassThroughVocabulary(Vocabulary):
     Args:
         size: The number of ids.
         eos_id: The id that ends a sequence, if there is one.
+        pad_id: The id of padding, which packing strips from the end of each example. With None,
+            every id is an ordinary token.
     """
 
-    def __init__(self, size: int, eos_id: Any | None = None) -> None:
+    _pad_id: int | None = 0
+
+    def __init__(self, size: int, eos_id: Any | None = None, *, pad_id: int | None = 0) -> None:
         super().__init__()
         self._size = whole_number("size", size)
         self._eos_id = eos_id
+        self._pad_id = None if pad_id is None else whole_number("pad_id", pad_id)
 
     @property
     def size(self) -> int:
@@ -33,6 +38,10 @@ class PassThroughVocabulary(Vocabulary):
     @property
     def eos_id(self) -> int | None:
         return self._eos_id
+
+    @property
+    def pad_id(self) -> int | None:
+        return self._pad_id
 
     @property
     def unk_id(self) -> int | None:
@@ -63,4 +72,5 @@ class PassThroughVocabulary(Vocabulary):
         return super()._encode_block(texts)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(size={self._size}, eos_id={self._eos_id})"
+        pad = "" if self._pad_id == 0 else f", pad_id={self._pad_id}"
+        return f"{type(self).__name__}(size={self._size}, eos_id={self._eos_id}{pad})"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,13 +15,10 @@ from google.protobuf.message import DecodeError
 from textmix import files, tfdata
 from textmix.engine.errors import TextmixError, import_extra
 from textmix.engine.lazy import tf
-from textmix.vocabularies import arrays, model_proto
+from textmix.vocabularies import arrays, model_proto, speed
 from textmix.vocabularies.base import TextVocabulary
 from textmix.vocabularies.sharing import SharedModel
 from textmix.vocabularies.words import Encoder, word_encoder
-
-# Smaller blocks go straight to sentencepiece, so that a small job compiles and builds nothing.
-_MIN_BYTES_FOR_WORDS = 16_384
 
 
 class _Model(SharedModel):
@@ -33,18 +29,15 @@ class _Model(SharedModel):
         self.digest = hashlib.sha256(serialized).hexdigest()
         self.processor = sentencepiece.SentencePieceProcessor()
         self.processor.load_from_serialized_proto(serialized)
-        self._preparing = threading.Lock()
-        self._for_blocks: Encoder | None = None
+        self._by_words = speed.Once(lambda: word_encoder(serialized, self.encode_each))
+
+    @property
+    def _for_blocks(self) -> Encoder:
+        return self._by_words() or self.encode_each
 
     def encode(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
-        if self._for_blocks is None and texts.nbytes < _MIN_BYTES_FOR_WORDS:
-            return self.encode_each(texts)
-        with self._preparing:
-            if self._for_blocks is None:
-                self._for_blocks = (
-                    word_encoder(self.serialized, self.encode_each) or self.encode_each
-                )
-        return self._for_blocks(texts)
+        is_fast = speed.wants_fast_encoder(texts.nbytes)
+        return (self._for_blocks if is_fast else self.encode_each)(texts)
 
     def encode_each(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
         data = texts.view(pa.large_binary()).to_pylist()

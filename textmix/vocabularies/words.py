@@ -1,8 +1,10 @@
 """Encodes a block with a SentencePiece model, working on each distinct word only once.
 
 The ids are exactly sentencepiece's. A word starts at each "▁" that follows another character,
-and a model is taken only if none of its pieces reaches across such a place. Under BPE a word's
-pieces then depend on the word alone. A unigram model sums float32 scores along the whole text,
+unless one of the model's pieces has that character before a "▁", as Gemma 3's `>▁</` has. No piece
+then reaches across two words, so under BPE a word's pieces depend on the word alone.
+
+A unigram model sums float32 scores along the whole text,
 so rounding breaks a near-tie inside a word according to what came before it. The same running
 score is therefore kept here, and a word's pieces are used again only where rounding cannot
 change them (see `_reuse_limit`). Elsewhere the word is cut again, from the true running score.
@@ -55,12 +57,13 @@ def word_encoder(serialized: bytes, reference: Encoder) -> Encoder | None:
     unknown = next((i for i, (*_, kind) in enumerate(pieces) if kind == model_proto.UNKNOWN), -1)
     spelling = sorted((text, i) for i, (text, _, k) in enumerate(pieces) if k == model_proto.BYTE)
     byte_ids = np.array([index for _, index in spelling], np.int32)
+    joiners = _joiners(ids)
 
     def encode(texts: pa.LargeStringArray) -> pa.LargeListArray:
         data, bounds = arrays.bytes_of(texts)
         data.flags.writeable = False  # Or each kind of array would be compiled for.
         data, bounds = normalize(data, bounds)
-        tables = trie, user_trie, scores, byte_ids
+        tables = trie, user_trie, scores, byte_ids, joiners
         return arrays.id_lists(*_encode(data, bounds, *tables, unknown, largest_score, is_bpe))
 
     # Another release of sentencepiece, or its build for another processor, may round otherwise.
@@ -72,7 +75,7 @@ def _splits_into_words(model: Any, pieces: list[tuple], ids: dict[bytes, int]) -
     kinds = {kind for _, _, kind in pieces}
     model_type = model.trainer_spec.model_type
     try:
-        spelled = b"\0".join(ids).decode()
+        b"\0".join(ids).decode()
     except UnicodeDecodeError:
         return False
     return (
@@ -80,11 +83,18 @@ def _splits_into_words(model: Any, pieces: list[tuple], ids: dict[bytes, int]) -
         and not (model_type == model_proto.BPE and model_proto.UNUSED in kinds)
         and model_proto.NORMAL in kinds
         and all(abs(score) < 1e30 for _, score, _ in pieces)  # So that no sum overflows.
-        and b"\0" not in ids
+        and not any(b"\0" in piece for piece in ids)
         and model.normalizer_spec.escape_whitespaces
         and not model.trainer_spec.treat_whitespace_as_suffix
-        and not re.search("▁(?<=[^\0▁]▁)", spelled)
     )
+
+
+def _joiners(ids: dict[bytes, int]) -> np.ndarray:
+    """Says for each byte whether some piece has it before a "▁" that would start a word."""
+    found = np.zeros(256, np.bool_)
+    for match in re.finditer("▁(?<=[^\0▁]▁)", spelled := b"\0".join(ids).decode()):
+        found[spelled[match.start() - 1].encode()[-1]] = True
+    return found
 
 
 def _nests_deeply(user_ids: dict[bytes, int]) -> bool:
@@ -134,7 +144,7 @@ def _reuse_limit(size: int, margin: float, score: float, largest_score: float) -
 
 
 @compiled
-def _next_word(data: np.ndarray, start: int, stop: int) -> tuple[int, int]:
+def _next_word(data: np.ndarray, start: int, stop: int, joiners: np.ndarray) -> tuple[int, int]:
     """Returns where the word that starts here ends, and a hash of it."""
     end = start
     while end + 3 <= stop and is_mark(data, end):
@@ -143,7 +153,11 @@ def _next_word(data: np.ndarray, start: int, stop: int) -> tuple[int, int]:
     while end < stop:
         byte = data[end]
         if byte == 0xE2 and end + 3 <= stop and is_mark(data, end):
-            break
+            if not joiners[data[end - 1]]:
+                break
+            while end + 3 <= stop and is_mark(data, end):
+                end += 3
+            continue
         code = (code * 257 + byte) & 0x7FFFFFFF
         end += 1
     return end, code * 0x9E3779B1 >> 24
@@ -157,6 +171,7 @@ def _encode(
     user_trie: np.ndarray,
     scores: np.ndarray,
     byte_ids: np.ndarray,
+    joiners: np.ndarray,
     unknown: int,
     largest_score: float,
     is_bpe: bool,
@@ -182,7 +197,7 @@ def _encode(
         score = np.float32(0)
         while end < stop:
             start = end
-            end, code = _next_word(data, start, stop)
+            end, code = _next_word(data, start, stop, joiners)
             size, seen = end - start, memo[code & (rows - 1)]
             known = seen.length == size and abs(score) < seen.limit
             for index in range(size if known else 0):

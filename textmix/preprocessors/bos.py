@@ -1,0 +1,75 @@
+"""Starts features with the vocabulary's BOS token."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from textmix.engine import columns, trimming
+from textmix.engine.blocks import Block
+from textmix.engine.demand import FieldUse
+from textmix.engine.errors import TextmixError
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Schema, Step
+from textmix.preprocessors.roles import Features
+
+PREPEND_BOS = "prepend_bos"
+
+
+def started_features(schema: Schema, features: Features) -> list[str]:
+    """Returns the features that are present and ask for BOS."""
+    return [k for k, f in features.items() if f.add_bos and k in schema.spec and not f.aligned_with]
+
+
+def is_lacking(column: pa.Array, bos_id: int | None) -> np.ndarray:
+    """Says for each row whether it is empty or starts with another token."""
+    lengths = columns.lengths(column)
+    found, starts = lengths == 0, columns.offsets_of(lengths)[:-1]
+    found[lengths > 0] = columns.to_numpy(columns.values(column))[starts[lengths > 0]] != bos_id
+    return found
+
+
+def _prepended(column: pa.Array, value: int, lacking: np.ndarray) -> pa.Array:
+    firsts = np.full(lacking.sum(), value, columns.numpy_type(column.type.value_type))
+    return columns.join(columns.rows(firsts, lacking.astype(np.int64)), column)
+
+
+def prepend_steps(schema: Schema, features: Features) -> list[Step]:
+    """Returns the step that prepends BOS where it lacks, and a 0 to each aligned feature."""
+    spec, bos_ids = schema.features(PREPEND_BOS), {}
+    for key in started_features(schema, features):
+        if (bos_id := features[key].vocabulary.bos_id) is None or bos_id < 0:
+            raise TextmixError(
+                f"{key!r} has add_bos=True, but its vocabulary has no BOS. Give the vocabulary "
+                "one, as with bos_token=, or use Feature(..., add_bos=False)."
+            )
+        bos_ids[key] = bos_id
+        for name in (key, *schema.followers(key)):
+            if trimming.sequence_spec(schema, name, PREPEND_BOS).rank != 1:
+                raise TextmixError(f"add_bos needs {name!r} to have rank 1, not {spec[name]}.")
+            spec[name] = spec[name].with_shape([None])
+
+    def run(block: Block) -> Block:
+        found = block.features
+        for key, bos_id in bos_ids.items():
+            lacking = is_lacking(found[key], bos_id)
+            found[key] = _prepended(found[key], bos_id, lacking)
+            found |= {name: _prepended(found[name], 0, lacking) for name in schema.followers(key)}
+        return block.with_features(found)
+
+    def in_graph(example: dict[str, Any]) -> dict[str, Any]:
+        found = dict(example)
+        for key, bos_id in bos_ids.items():
+            count = 1 - tf.reduce_sum(tf.cast(example[key][:1] == bos_id, tf.int32))
+            for name in (key, *schema.followers(key)):
+                first = tf.cast([bos_id if name == key else 0], found[name].dtype)
+                found[name] = tf.concat([first[:count], found[name]], 0)
+        return found
+
+    def graph(dataset: tf.data.Dataset) -> tf.data.Dataset:
+        return dataset.map(in_graph)
+
+    use = FieldUse(list(schema.roles))
+    return [Step(PREPEND_BOS, schema.with_spec(spec), run, graph=graph, use=use)] if bos_ids else []

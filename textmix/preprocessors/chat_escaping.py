@@ -1,0 +1,58 @@
+"""Hides the special tokens that messages spell, until the template's own have been told apart."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from textmix.vocabularies.markers import Restore, pattern_of
+
+_STEM = 6_048_257_193  # Codes are digits, which pass through every filter of a template.
+
+
+class Escaper:
+    """Replaces markers with codes. The start of a marker at a text's end counts too, because
+    what the template writes next could complete it.
+    """
+
+    def __init__(self, markers: Collection[str]):
+        starts = {marker[:size] for marker in markers for size in range(1, len(marker))}
+        self._firsts = sorted({marker[0] for marker in markers})
+        self._pattern = re.compile(rf"{pattern_of(markers)}|{pattern_of(starts)}(?=\s*\Z)")
+
+    def _is_suspect(self, value: Any) -> bool:
+        if isinstance(value, str):
+            for first in self._firsts:
+                if first in value:
+                    return self._pattern.search(value) is not None
+            return False
+        if isinstance(value, dict):
+            return any(map(self._is_suspect, value.values())) or any(map(self._is_suspect, value))
+        return isinstance(value, list | tuple) and any(map(self._is_suspect, value))
+
+    def __call__(self, value: Any, texts: Any = None) -> tuple[Any, Restore | None]:
+        """Returns JSON data without markers, and what puts them back, if it had any.
+
+        `texts` may list all the strings in it that could hold a marker, which saves time.
+        """
+        if not self._is_suspect(value if texts is None else texts):
+            return value, None
+        stem, written, hidden = _STEM, repr(value), list[str]()
+        while str(stem) in written:
+            stem += 1
+
+        def code(found: re.Match) -> str:
+            if found[0] not in hidden:
+                hidden.append(found[0])
+            return f"{stem}{hidden.index(found[0]):06d}"
+
+        def walk(part: Any) -> Any:
+            if isinstance(part, dict):
+                return {walk(key): walk(each) for key, each in part.items()}
+            if isinstance(part, list | tuple):
+                return list(map(walk, part))
+            return self._pattern.sub(code, part) if isinstance(part, str) else part
+
+        def restore(text: str) -> str:
+            return re.sub(rf"{stem}(\d{{6}})", lambda found: hidden[int(found[1])], text)
+
+        return walk(value), restore

@@ -1,0 +1,128 @@
+"""Renders a chat template in Jinja's sandbox, with the helpers that transformers gives it."""
+
+import datetime
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.sandbox
+from absl import logging
+from jinja2 import nodes
+
+from textmix.engine.errors import TextmixError
+
+# These surround each `{% generation %}` block. Digits pass through every filter unchanged.
+MARK_START, MARK_END = "8290417356102401", "8290417356102402"
+_DEFAULT_DATE = "2025-01-01"
+_OURS = {"messages", "tools", "add_generation_prompt"}
+
+
+class TemplateRefusal(TextmixError):
+    """A template raised an error for a conversation."""
+
+
+class _Generation(jinja2.ext.Extension):
+    tags = {"generation"}
+
+    def parse(self, parser: Any) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_block"), [], [], body).set_lineno(line)
+
+    def _block(self, caller: Any) -> str:
+        return caller()
+
+
+class _MarkedGeneration(_Generation):
+    def _block(self, caller: Any) -> str:
+        return MARK_START + caller() + MARK_END
+
+
+class _UnknownToken(jinja2.Undefined):
+    """Is false in a test, and an error if the template writes it."""
+
+    __str__ = jinja2.Undefined._fail_with_undefined_error
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own filter, it escapes no HTML and keeps the order of keys."""
+    options = {"indent": indent, "separators": separators, "sort_keys": sort_keys}
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@functools.lru_cache(64)
+def _compiled(source: str, marked: bool) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[_MarkedGeneration if marked else _Generation, jinja2.ext.loopcontrols],
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals["raise_exception"] = _raise_exception
+    try:
+        template = environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise TextmixError(
+            f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}"
+        ) from None
+    template.globals = dict(template.globals)  # Each rendering copies them, slowly from a ChainMap.
+    return template
+
+
+class Renderer:
+    """Renders conversations with one template.
+
+    Args:
+      source: The template.
+      tokens: The vocabulary's named tokens, such as `eos_token`. None means that it has none.
+      kwargs: The user's further variables. `now` is the date that `strftime_now` gives.
+    """
+
+    def __init__(self, source: str, tokens: Mapping[str, str | None], kwargs: Mapping[str, Any]):
+        if taken := sorted(_OURS & kwargs.keys()):
+            raise TextmixError(f"template_kwargs cannot set {taken}, which come from each record.")
+        self.source, self._template = source, _compiled(source, False)
+        words = [text for _, kind, text in self._template.environment.lex(source) if kind == "name"]
+        self.has_marks = "endgeneration" in words
+        try:
+            now = datetime.datetime.fromisoformat(str(kwargs.get("now", _DEFAULT_DATE)))
+        except ValueError:
+            raise TextmixError(
+                f"template_kwargs needs a date such as '2025-01-31' as 'now': {kwargs['now']!r}."
+            ) from None
+        if "strftime_now" in words and "now" not in kwargs:
+            message = "The chat template gets %s as today's date. Set template_kwargs={'now': ...}."
+            logging.log_first_n(logging.WARNING, message, 1, _DEFAULT_DATE)
+        unknown = {
+            name: _UnknownToken(f"the vocabulary names no {name}. Pass {name}= to it")
+            for name in ("bos_token", "eos_token")
+            if name not in tokens
+        }
+        named = {name: token for name, token in tokens.items() if token is not None}
+        self._variables = {"strftime_now": now.strftime, "documents": None}
+        self._variables |= {**unknown, **named, **kwargs}
+
+    def __call__(
+        self, messages: Sequence[Any], tools: Any = None, prompt: bool = False, marked: bool = False
+    ) -> str:
+        """With `prompt`, the text opens an assistant's turn. With `marked`, it shows the marks."""
+        template = _compiled(self.source, True) if marked else self._template
+        try:
+            return template.render(
+                self._variables, messages=messages, tools=tools, add_generation_prompt=prompt
+            )
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise TemplateRefusal(f"the chat template failed: {error}.") from error
