@@ -75,7 +75,10 @@ from .sources.parquet import ParquetDataSource as ParquetDataSource
 from .sources.records import ProtoDataSource as ProtoDataSource
 from .sources.records import TFExampleDataSource as TFExampleDataSource
 from .sources.text import TextLineDataSource as TextLineDataSource
+from .sources.text_files import TextFileDataSource as TextFileDataSource
 from .sources.tfds import TfdsDataSource as TfdsDataSource
+from .sources.tokens import MegatronDataSource as MegatronDataSource
+from .sources.tokens import TokenArrayDataSource as TokenArrayDataSource
 from .tfdata.tfds_loader import LazyTfdsLoader as LazyTfdsLoader
 from .tfdata.tfds_loader import TfdsSplit as TfdsSplit
 from .tfdata.tfds_loader import set_tfds_data_dir_override as set_tfds_data_dir_override

@@ -1,6 +1,3 @@
-from textmix import files
-from tests.helpers import BYTES
-from textmix.engine import streams
 import gzip
 import json
 import shutil
@@ -14,9 +11,10 @@ from hypothesis import strategies as st
 
 import textmix
 from tests.fixtures import formats
-from tests.helpers import firsts, range_task, read, text_task, texts, token_task
-from textmix import ShardInfo, TextmixError, cache_task, get_dataset, preprocessors
+from tests.helpers import BYTES, firsts, range_task, read, text_task, texts, token_task
+from textmix import ShardInfo, TextmixError, cache_task, files, get_dataset, preprocessors
 from textmix.cache import order
+from textmix.engine import streams
 
 MARK = [textmix.CacheDatasetPlaceholder()]
 
@@ -243,7 +241,9 @@ def test_a_flipped_bit_in_a_shard_is_an_error(store):
 
 def test_a_shard_that_may_not_be_read_is_not_called_damaged(store):
     task = remote_cache(store, "t", 100)
-    store.fault = lambda request: 403 if request.key.endswith("arrow") and "*" not in request.key else None
+    store.fault = lambda request: (
+        403 if request.key.endswith("arrow") and "*" not in request.key else None
+    )
     with pytest.raises(TextmixError, match=r"Access denied.*\.arrow") as caught:
         next(loader_of(task))
     assert "again" not in str(caught.value)
@@ -253,7 +253,9 @@ def test_a_shard_that_may_not_be_read_is_not_called_damaged(store):
 def test_two_builds_side_by_side_leave_a_whole_cache(store, monkeypatch, other_seed):
     task = remote_cache(store, "t", 500, shards=1)
     for moment in ("receipt-", "manifest.json"):
-        waiting = [lambda: cache_task(task, "s3://faulty/cache", overwrite=True, base_seed=other_seed)]
+        waiting = [
+            lambda: cache_task(task, "s3://faulty/cache", overwrite=True, base_seed=other_seed)
+        ]
 
         def fault(request, moment=moment, waiting=waiting):
             if request.method == "PUT" and moment in request.key and waiting:

@@ -3,7 +3,6 @@
 `python -m tests.torch.templates` prints the counts that docs/chat.md reports.
 """
 
-import collections
 import copy
 import functools
 import importlib.util
@@ -119,7 +118,11 @@ def theirs(name, messages, tools):
             continue
         after = text.partition(ASK["content"])[2]
         is_garbled = re.search(r"\{'(city|type)'|\\\"city|\"text\": ", after)
-        if all(each in text for each in needed) and all(c in after for c in cities) and not is_garbled:
+        if (
+            all(each in text for each in needed)
+            and all(c in after for c in cities)
+            and not is_garbled
+        ):
             marked = "endgeneration" in SOURCES[name]
             found = tokenizers()[1].apply_chat_template(
                 form, return_dict=True, return_assistant_tokens_mask=marked, **options

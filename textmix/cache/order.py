@@ -5,8 +5,6 @@ dealt in chunks of consecutive rows, and each lane permutes a window of random c
 Chunks hold equally many rows, so dealing them in turn gives each to the lane that has the fewest.
 """
 
-from textmix.engine import shards
-from textmix.engine.shards import ShardInfo
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from textmix.cache.manifest import Split
-from textmix.engine import columns, seeds
+from textmix.engine import columns, seeds, shards
 from textmix.engine.compiled import compiled
 from textmix.engine.requests import ReadRequest
+from textmix.engine.shards import ShardInfo
 from textmix.engine.streams import State
 from textmix.reading import sharding
 
@@ -118,7 +117,9 @@ class Order:
         for start in range(state or 0, count, step):
             stop = min(start + step, count)
             own, request = self._permuted(epoch, count, start, stop), self._request
-            rows = sharding.record_positions(own, self._rows, request.shard, epoch, request.deal_seed)
+            rows = sharding.record_positions(
+                own, self._rows, request.shard, epoch, request.deal_seed
+            )
             yield Draw(rows, stop, due)
             due = due[:0]
 

@@ -1,58 +1,126 @@
 """`textmix export`."""
 
 import contextlib
+import functools
 import glob
 import json
+import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
-import tensorflow as tf
+import numpy as np
+import pyarrow as pa
 import tqdm
-from absl import flags
+from absl import flags, logging
 
-from textmix import files
+from textmix import files, tfdata
 from textmix.cli import choosing
 from textmix.converters.naming import parse_lengths
-from textmix.engine import specs
+from textmix.engine import columns, specs
 from textmix.engine.errors import TextmixError
+from textmix.engine.lazy import tf
+from textmix.engine.plans import Plan
 from textmix.engine.reports import Reporter
-from textmix.engine.requests import read_request
+from textmix.engine.requests import ReadRequest, read_request
+from textmix.formats import writers
+from textmix.planning import provider_plan
 from textmix.providers import batches
-from textmix.tfdata.tfexample import dict_to_tfexample
+
+_ENDINGS = {"tfrecord": "tfrecord", "parquet": "parquet", "megatron": "idx", "npy": "npy"}
+_DOCUMENT_WRITERS = {"megatron": writers.MegatronWriter, "npy": writers.NpyWriter}
+_HELD_BYTES = 128 << 20  # What the row groups of all Parquet files hold before they are written.
+_Export = tuple[Plan, Callable[[Path], writers.Writer], dict[str, Any]]
+
+
+class _TFRecordWriter(writers.Writer):
+    def __init__(self, stem: Path, spec: specs.Spec):
+        self._out, self._spec = tf.io.TFRecordWriter(f"{stem}.tfrecord"), spec
+
+    def write(self, data: pa.Array) -> None:
+        for row in zip(*specs.to_arrays(self._spec, data), strict=True):
+            example = dict(zip(sorted(self._spec), row, strict=True))
+            self._out.write(tfdata.tfexample.dict_to_tfexample(example).SerializeToString())
+
+    def __exit__(self, *_: object) -> None:
+        self._out.close()
+
+
+def _rows(provider: Any, request: ReadRequest, values: flags.FlagValues) -> _Export:
+    if (lengths := request.sequence_length) is None:
+        raise TextmixError("Rows need lengths. Pass --sequence_length, such as targets=512.")
+    plan = batches.rows_plan(provider, request, choosing.converter(values, lengths))
+    if values.format == "tfrecord":
+        return plan, functools.partial(_TFRecordWriter, spec=plan.schema.spec), {}
+    kind, size = specs.empty(plan.schema.spec).type, min(_HELD_BYTES // values.num_shards, 16 << 20)
+    return plan, functools.partial(writers.ParquetWriter, kind=kind, group_bytes=size), {}
+
+
+def _documents(provider: Any, request: ReadRequest, values: flags.FlagValues) -> _Export:
+    if choosing.converter(values, ()):
+        raise TextmixError(f"--format={values.format} holds whole documents. Drop the converter.")
+    plan = provider_plan.plan_for(
+        provider, request.wanting(trims=False, keep_overlong=True, keep=())
+    )
+    found = {key: provider.output_features[key] for key in plan.schema.spec}
+    feature, *others = found.values()
+    if others or feature.rank != 1 or not plan.schema.spec[min(found)].dtype.is_integer:
+        raise TextmixError(
+            f"--format={values.format} holds one sequence of ids a document, but {provider.name!r} "
+            f"has the features {list(found)}. Export a task with one, or use --format=parquet."
+        )
+    if values.format == "npy" and not feature.add_eos:
+        logging.warning("An .npy file marks the end of a document only by EOS, and add_eos is off.")
+    dtype = np.dtype("<u2" if feature.vocabulary.vocab_size <= 1 << 16 else "<i4")
+    details = {"dtype": dtype.name, "eos_id": feature.vocabulary.eos_id}
+    return plan, functools.partial(_DOCUMENT_WRITERS[values.format], dtype=dtype), details
+
+
+def _write(plan: Plan, shards: list[writers.Writer], unit: str) -> int:
+    """Gives the examples to the shards in turn, and returns their number."""
+    reporter, done, ways = Reporter(plan.tasks), 0, len(shards)
+    with tqdm.tqdm(unit=f" {unit}", delay=1) as bar:
+        for block, _ in plan.open():
+            reporter.add(block)
+            for first in range(min(len(block), ways)):
+                own = columns.take(block.data, np.arange(first, len(block), ways))
+                shards[(done + first) % ways].write(own)
+            done += len(block)
+            bar.update(len(block))
+    reporter.finish()
+    return done
+
+
+def _publish(path: Path, folder: str) -> None:
+    if not files.is_remote(folder):
+        path.replace(path.parent.with_name(path.name))
+        return
+    with path.open("rb") as content, files.replacing(files.join(folder, path.name)) as out:
+        shutil.copyfileobj(content, out)
 
 
 def run(values: flags.FlagValues) -> None:
-    """Rows go to the files in turn. No file appears until all rows are written."""
+    """No file appears until all examples are written."""
     provider, lengths = choosing.provider(values), parse_lengths(values.sequence_length)
-    if lengths is None:
-        raise TextmixError("Rows need lengths. Pass --sequence_length, such as targets=512.")
     folder, split, count = values.output_dir, quote(values.split, safe=""), values.num_shards
-    if old := files.list_files(files.join(glob.escape(folder), "*.tfrecord*")):
+    if old := files.list_files(files.join(glob.escape(folder), f"*.{_ENDINGS[values.format]}*")):
         raise TextmixError(f"{old[0]} exists, and readers would mix it in. Use an empty folder.")
     options = {"shuffle": values.shuffle, "use_cached": values.use_cached}
     request = read_request(values.split, lengths, values.seed, None, values.num_epochs, **options)
-    plan = batches.rows_plan(provider, request, choosing.converter(values, lengths))
-    names = [f"{split}-{index:05d}-of-{count:05d}.tfrecord" for index in range(count)]
-    keys, reporter, rows = sorted(plan.schema.spec), Reporter(plan.tasks), 0
+    unit = "documents" if values.format in _DOCUMENT_WRITERS else "rows"
+    plan, writer, details = (_rows if unit == "rows" else _documents)(provider, request, values)
     beside = None if files.is_remote(folder) else Path(files.locate(folder)[1])
     if beside:
         beside.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=beside) as scratch:
-        with contextlib.ExitStack() as stack, tqdm.tqdm(unit=" rows", delay=1) as bar:
-            writers = [stack.enter_context(tf.io.TFRecordWriter(f"{scratch}/{n}")) for n in names]
-            for block, _ in plan.open():
-                reporter.add(block)
-                for row in zip(*specs.to_arrays(plan.schema.spec, block.data), strict=True):
-                    example = dict_to_tfexample(dict(zip(keys, row, strict=True)))
-                    writers[rows % count].write(example.SerializeToString())
-                    rows += 1
-                bar.update(len(block))
-        reporter.finish()
-        system, inner = files.locate(folder)
-        for name in names:
-            (system.mv if beside else system.put_file)(f"{scratch}/{name}", files.join(inner, name))
+        with contextlib.ExitStack() as stack:
+            stems = [Path(scratch, f"{split}-{n:05d}-of-{count:05d}") for n in range(count)]
+            total = _write(plan, [stack.enter_context(writer(stem)) for stem in stems], unit)
+        for path in (paths := sorted(Path(scratch).iterdir())):
+            _publish(path, folder)
     features = specs.to_json(plan.schema.spec)["parts"]
-    description = {"rows": rows, "files": names, "features": features}
+    description = {unit: total, "files": [p.name for p in paths], "features": features, **details}
     files.write(files.join(folder, "export.json"), json.dumps(description, indent=1).encode())
-    print(f"Wrote {rows:,} rows to {count} files in {folder}. export.json lists their features.")
+    print(f"Wrote {total:,} {unit} to {len(paths)} files in {folder}. export.json describes them.")

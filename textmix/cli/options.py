@@ -8,6 +8,7 @@ from absl import flags
 from textmix.packing.options import OVERFLOWS, STRATEGIES
 
 Definer = Callable[[flags.FlagValues], None]
+FORMATS = ("tfrecord", "parquet", "megatron", "npy")
 CONVERTERS = ("auto", "none", "enc_dec", "lm", "prefix_lm", "causal_lm")
 
 
@@ -148,6 +149,9 @@ def _export(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "output_dir", None, "A new or empty folder.", required=True, flag_values=values
     )
+    flags.DEFINE_enum(
+        "format", "tfrecord", FORMATS, "megatron and npy hold whole documents.", flag_values=values
+    )
     flags.DEFINE_integer("num_shards", 1, "How many files to write.", 1, 512, flag_values=values)
     flags.DEFINE_integer(
         "num_epochs", 1, "How many passes to write.", lower_bound=1, flag_values=values
@@ -217,7 +221,9 @@ COMMANDS = {
     ),
     "verify": Command("verify", "Check the checksums of caches.", (_verify, _chosen_tasks)),
     "export": Command(
-        "export", "Write packed rows as TFRecord files.", (_modules, _data, _rows, _export)
+        "export",
+        "Write packed rows or tokenized documents to files.",
+        (_modules, _data, _rows, _export),
     ),
     "overlap": Command(
         "overlap", "Find evaluation examples in the training data.", (_modules, _overlap)

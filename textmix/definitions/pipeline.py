@@ -21,7 +21,7 @@ from textmix.engine.requests import ReadRequest
 from textmix.preprocessors import roles
 from textmix.reading import epochs
 from textmix.reading.epochs import EpochPlanner
-from textmix.tfdata import extending
+from textmix.tfdata import extending, python_in_graphs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +61,7 @@ class Pipeline:
       row_bytes: The size to which `transforms` make a row grow, if they fetch its data.
       staged: The preprocessors that need a real dataset.
       makers: For each feature, the preprocessor that last made, changed or dropped it.
+      demand: What has been asked of the source's records, once the pipeline is narrowed.
     """
 
     source: EpochPlanner
@@ -71,6 +72,7 @@ class Pipeline:
     row_bytes: float = 1.0
     staged: tuple[Preprocessor, ...] = ()
     makers: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    demand: Demand | None = None
 
     @classmethod
     def of(cls, read: Reader, request: ReadRequest, whole: Reader | None = None) -> Pipeline:
@@ -103,13 +105,13 @@ class Pipeline:
             demand = use.before(demand, before) if use else Demand(paths(before))
             demand = dataclasses.replace(demand, kept=paths(before)) if shows_all else demand
             steps.append(step)
-        source = self.source
-        if self.origin:
-            request = self.origin.request.wanting(demand=demand)
-            if in_file_order and request.shuffle:
-                request = request.ordered(in_file_order=True)
-            source = self.origin.read(request)
-        return dataclasses.replace(self, source=source, transforms=tuple(steps[::-1]))
+        found = dataclasses.replace(self, transforms=tuple(steps[::-1]))
+        if not self.origin:
+            return found
+        request = self.origin.request.wanting(demand=demand)
+        if in_file_order and request.shuffle:
+            request = request.ordered(in_file_order=True)
+        return dataclasses.replace(found, source=self.origin.read(request), demand=demand)
 
     def _sample(self, transforms: Sequence[Transform]) -> Plan:
         """Returns the split's first examples, which are the same for every shard and seed."""
@@ -142,7 +144,7 @@ class Pipeline:
         after = tfdata.tf_dataset.stage_epochs(
             upstream, step.function, request, step.name, step.index
         )
-        return Pipeline(after, after(0).schema, staged=(*self.staged, step))
+        return Pipeline(after, after(0).schema, staged=(*self.staged, step), demand=before.demand)
 
     def _recorded(self, step: Preprocessor, request: ReadRequest) -> Sequence[Transform] | None:
         def record() -> Sequence[Transform] | None:
@@ -158,9 +160,11 @@ class Pipeline:
             found = self._recorded(step, request)
             after = self._staged(step, request) if found is None else self.then(*found)
         except Exception as error:
-            if str(error).startswith(request.label):
+            message = describe(error)
+            if not message.startswith(request.label):
+                message = f"{request.label}step {step.name!r} failed: {message}"
+            if (message := python_in_graphs.with_hint(message)) == str(error):
                 raise
-            message = f"{request.label}step {step.name!r} failed: {describe(error)}"
             raise TextmixError(message) from error
         old, new = (_features(pipeline.schema) for pipeline in (self, after))
         changed = {key: step.name for key in (*old, *new) if old.get(key) != new.get(key)}

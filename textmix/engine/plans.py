@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from textmix.engine import specs, threads
+from textmix.engine import columns, specs, threads
 from textmix.engine.blocks import PLACE, TASK, Block, Count
 from textmix.engine.demand import Demand, FieldUse
 from textmix.engine.errors import EmptyStreamError, TextmixError, choices
@@ -126,6 +126,7 @@ class Plan:
       shuffled: Whether an epoch's examples come in a random order already.
       dealt: Whether each epoch gives this lane other examples.
       all_records: Gives the records of all lanes, if the host holds them in memory.
+      weight: Gives the size of some examples, by which they fill a shuffle's pool.
       epochs_identical: Says whether the epochs after the first are small, with the same examples.
       fingerprints: Gives each thing that decides the examples, by name, for a saved state.
       sizes: Gives how many examples a pass over each task reads, or None if that is unknown.
@@ -148,6 +149,7 @@ class Plan:
     shuffled: bool = False
     dealt: bool = False
     all_records: Callable[[], Block] | None = None
+    weight: Callable[[Any], int] = columns.weight
     epochs_identical: Callable[[], bool] = bool
     fingerprints: Mapping[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)
     sizes: Mapping[str, Callable[[], int | None]] = dataclasses.field(default_factory=dict)

@@ -3,16 +3,14 @@
 import contextvars
 import dataclasses
 import io
-import lzma
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import pyarrow as pa
-
 from textmix import files
 from textmix.engine import streams
 from textmix.engine.errors import TextmixError, check_positive, choices
+from textmix.files import compression
 
 # About how much of a file is parsed at a time. It decides the order of shuffled data, so a change
 # needs a new version of the loader's state.
@@ -25,7 +23,14 @@ _REMOTE_PIECES = 8  # A request costs about as much as reading this many pieces.
 _TYPICAL_RATIO = 3
 CUT_AS_LOCAL = contextvars.ContextVar("cut_as_local", default=False)
 _ENDINGS = {"gz": "gzip", "gzip": "gzip", "zlib": "zlib", "zz": "zlib", "bz2": "bz2", "xz": "xz"}
-_ENDINGS |= {"zst": "zstd", "zstd": "zstd"}
+_ENDINGS |= {
+    "zst": "zstd",
+    "zstd": "zstd",
+    "tgz": "gzip",
+    "tbz2": "bz2",
+    "txz": "xz",
+    "tzst": "zstd",
+}
 _SIGNATURES = {b"\x1f\x8b\x08": "GZIP", b"\x28\xb5\x2f\xfd": "ZSTD", b"\xfd7zXZ\x00": "XZ"}
 
 
@@ -68,8 +73,18 @@ def pieces_per_chunk(listed: Sequence[files.File]) -> int:
     return max(least, math.ceil(sum(file.size for file in listed) / PIECE_BYTES / _MAX_CHUNKS))
 
 
+def is_tar(head: bytes) -> bool:
+    return head[257:265] in (b"ustar\x0000", b"ustar  \x00")
+
+
 def refuse_archive(path: str, head: bytes) -> None:
-    """Explains a compressed file that is being read as a plain one."""
+    """Explains an archive or compressed file that is being read as a plain one."""
+    if is_tar(head):
+        raise TextmixError(
+            f"{path} is a tar archive. Read its members with TextFileDataSource, or unpack it."
+        )
+    if head.startswith(b"PK\x03\x04"):
+        raise TextmixError(f"{path} is a zip archive. Name its members, as 'zip://*.txt::{path}'.")
     for signature, name in _SIGNATURES.items():
         if head.startswith(signature):
             raise TextmixError(f"{path} is compressed. Pass compression_type={name!r}.")
@@ -107,8 +122,8 @@ class Storage:
         """Yields the unpacked bytes, a piece or `size` at a time. Only plain files take a range."""
         pieces = _REMOTE_PIECES if files.is_remote(file.path) else 1
         fetch, size = size or self.buffer_size or PIECE_BYTES * pieces, size or PIECE_BYTES
-        if compression := self.compression(file):
-            yield from _unpacked(file, compression, min(fetch, file.size + 1), size)
+        if name := self.compression(file):
+            yield from _unpacked(file, name, fetch, size)
             return
         stop = file.size if stop is None else stop
         fetch = math.ceil(fetch / size) * size
@@ -118,15 +133,12 @@ class Storage:
                 yield data[offset : offset + size]
 
 
-def _unpacked(file: files.File, compression: str, fetch: int, size: int) -> Iterator[bytes]:
-    packed = io.BufferedReader(Reader(file), fetch)
-    codec = "gzip" if compression == "zlib" else compression  # Arrow's gzip reads both.
+def _unpacked(file: files.File, name: str, fetch: int, size: int) -> Iterator[bytes]:
+    packed = (read(file, start, start + fetch) for start in range(0, file.size, fetch))
     try:
-        with lzma.open(packed) if codec == "xz" else pa.CompressedInputStream(packed, codec) as out:
-            while part := out.read(size):
-                yield part
-    except (OSError, EOFError, lzma.LZMAError) as error:
+        yield from compression.unpacked(packed, name, size)
+    except compression.ERRORS as error:
         raise TextmixError(
-            f"Cannot unpack {file.path} as {compression}: {error}. If the file is whole, pass "
-            "the right compression_type ('' for none)."
+            f"Cannot unpack {file.path} as {name}: {error}. If the file is whole, pass the right "
+            "compression_type ('' for none)."
         ) from error

@@ -14,6 +14,7 @@ from textmix.formats import csv_rows, decoding, lines
 from textmix.formats.csv_rows import Dialect
 
 _DELIMITERS = ",\t;|"
+_USUAL_NAMES = {"content", "document", "id", "input", "label", "question", "sentence", "text"}
 _SAMPLE_ROWS = 200
 _TITLE_ROWS = 20
 _HEADER_BYTES = 128 << 10
@@ -40,6 +41,12 @@ class Layout:
 
 def _key(name: str) -> str:
     return " ".join(name.split()).casefold()
+
+
+def _is_header(first: Sequence[str], second: Sequence[str]) -> bool:
+    """Tells a header that names only its first column, such as `text,`, from a title."""
+    is_name = re.fullmatch(r"[a-z][a-z0-9_]*", first[0]) or _key(first[0]) in _USUAL_NAMES
+    return bool(is_name) and not _USUAL_NAMES.intersection(map(_key, second))
 
 
 class _Sample:
@@ -94,6 +101,12 @@ class _Sample:
                 break
             above, is_set_off = self.cells(row - 1), self._filled[row] > self._filled[row - 1] + 1
             if any(above[1:]) and not (is_set_off and len(above) < self.widths[row]):
+                break
+            if (
+                not is_set_off
+                and len(above) == self.widths[row]
+                and _is_header(above, self.cells(row))
+            ):
                 break
             if any(self.cells(row)[1:]) and self.fit(row) >= 0.9 and row + 1 < len(self.widths):
                 return row

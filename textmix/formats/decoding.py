@@ -69,7 +69,7 @@ def check_head(path: str, head: bytes, encoding: str) -> None:
             f"{path}, line 1: the byte order mark is that of {marked}, not of {encoding}. "
             f'Pass encoding="{marked}".'
         )
-    if len(head) < 8 or encoding.startswith(_WIDE):
+    if len(head := head[:256]) < 8 or encoding.startswith(_WIDE):
         return
     for name, high, low in ("le", head[1::2], head[::2]), ("be", head[::2], head[1::2]):
         if high.count(0) > 0.8 * len(high) and 0 not in low:

@@ -103,7 +103,7 @@ class TextFile:
         """Yields all the text as UTF-8, cut anywhere. `size` is as in `Storage.parts`."""
         parts = self.storage.parts(self.file, size=size)
         head = next(parts, b"")
-        decoding.check_head(self.file.path, head[:256], self.encoding)
+        decoding.check_head(self.file.path, head[:512], self.encoding)
         text = decoding.as_utf8(self.file.path, itertools.chain([head], parts), self.encoding)
         yield next(text, b"").removeprefix(codecs.BOM_UTF8)
         yield from text
@@ -111,7 +111,7 @@ class TextFile:
     @functools.cached_property
     def head(self) -> bytes:
         """The first bytes of a seekable file."""
-        return storage.read(self.file, 0, 256)
+        return storage.read(self.file, 0, 512)
 
     @functools.cached_property
     def _body(self) -> int:

@@ -1,5 +1,6 @@
 """Turns columns into plain Python values for a step, and a step's results back into columns."""
 
+import io
 import itertools
 import json
 import pickle
@@ -24,7 +25,13 @@ class Misfit(TextmixError):
 
 def record_column(values: Iterable[Any]) -> pa.Array:
     """Returns a `RECORD` column. It lives only within the process that made it."""
-    return pa.array([pickle.dumps(value, 5) for value in values], pa.large_binary())
+    out, edges = io.BytesIO(), [0]
+    pickler = pickle.Pickler(out, 5)
+    pickler.fast = True  # The size, which fills shuffle pools, then follows the values alone.
+    for value in values:
+        pickler.dump(value)
+        edges.append(out.tell())
+    return columns.strings(out.getvalue(), np.array(edges, np.int64))
 
 
 def has_records(data: pa.Array) -> bool:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from textmix.loading.rows import Counts, LaneState, NoRowsYet, Reader, Rows
+from textmix.loading.rows import Counts, LaneState, NextRows, NoRowsYet, Rows
 
 
 class _Job(NamedTuple):
     previous: Rows | NoRowsYet
-    reader: Reader
+    reader: NextRows
     future: Future[Rows]
 
 
@@ -22,7 +22,7 @@ class Feed:
     opens a new reader when its own is not at the rows that it is asked to follow.
     """
 
-    def __init__(self, open_reader: Callable[[LaneState], tuple[Reader, Executor]]):
+    def __init__(self, open_reader: Callable[[LaneState], tuple[NextRows, Executor]]):
         self._open_reader = open_reader
         self._job: _Job | None = None
 
@@ -40,7 +40,7 @@ class Feed:
         else:
             self.stop()
             reader, self._executor = self._open_reader(previous.state(previous.size))
-        self._job = _Job(previous, reader, future := self._executor.submit(reader.after, previous))
+        self._job = _Job(previous, reader, future := self._executor.submit(reader, previous))
         return future
 
     def stop(self, only_if_failed: bool = False) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from textmix import files
 from textmix.converters.base import FeatureConverter
 from textmix.definitions import base
 from textmix.engine import specs, streams
@@ -77,6 +78,7 @@ class Run:
       orders: What fixes the order of each task that has joined the run.
       fingerprints: Those of the data, steps and features of these tasks.
       sizes: Gives their numbers of examples.
+      listed: Their files, as they were first listed.
     """
 
     provider: Any
@@ -90,14 +92,22 @@ class Run:
     orders: dict[str, Any] = dataclasses.field(default_factory=dict)
     fingerprints: dict[str, Any] = dataclasses.field(default_factory=dict)
     sizes: dict[str, Callable[[], int | None]] = dataclasses.field(default_factory=dict)
+    listed: files.Listed = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._layouts: weakref.WeakKeyDictionary[Phase, Layout] = weakref.WeakKeyDictionary()
         self._spare: tuple[Phase, Plan, Tracker] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        fresh = dataclasses.replace(self, request=self.request.hosted(memo={}), sizes={})
-        return Run, tuple(getattr(fresh, field.name) for field in dataclasses.fields(fresh))
+        """Leaves out the dicts, which other threads may be adding to."""
+        given = self.provider, self.converter, self.batch_size, self.task_ids
+        return Run, (
+            *given,
+            self.request.hosted(memo={}),
+            self.lanes,
+            self.first_lane,
+            self.numbered,
+        )
 
     @property
     def task_names(self) -> tuple[str, ...]:
@@ -138,6 +148,12 @@ class Run:
             return provider
         return provider._with_rates({0: {self._task(n): r for n, r in phase.rates.items() if r}})
 
+    def removed_tasks(self, phase: Phase) -> dict[str, Any]:
+        """Returns the tasks that a phase reads, and the loader's mixture no longer has."""
+        provider = self._provider(phase) if phase.definition else self.provider
+        tasks, names = getattr(provider, "tasks", [provider]), set(self.task_names)
+        return {task.name: task for task in tasks if task.name not in names}
+
     def plan(
         self, phase: Phase, lane: int, *, lengths_only: bool = False, traced: bool = False
     ) -> tuple[Plan, Tracker]:
@@ -155,7 +171,7 @@ class Run:
             sequence_length=lengths or self.request.sequence_length,
             host=host,
         )
-        with streams.order_version(version):
+        with streams.order_version(version), files.pinned(self.listed):
             plan = batches.rows_plan(provider, request, self.converter)
         if plan.untraceable:
             tracker.forget()

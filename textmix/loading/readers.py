@@ -1,12 +1,14 @@
 """Where a loader's lanes are read: on threads of this process, or in worker processes."""
 
+import functools
 import os
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 from textmix.engine import threads
-from textmix.engine.errors import TextmixError
+from textmix.engine.errors import TextmixError, check_positive
 from textmix.loading.phases import Phase, Run
-from textmix.loading.rows import LaneState, Reader
+from textmix.loading.rows import LaneState, NextRows
+from textmix.loading.workers import LaneWorker
 
 _MAX_THREADS = 8  # They only hand out work to the pools, so a few serve any number of lanes.
 
@@ -15,10 +17,18 @@ class Readers:
     """Opens the readers of a host's lanes. It starts no thread or process before the first."""
 
     def __init__(self, lanes: range, workers: int):
+        if workers != 0:
+            check_positive("workers", workers)
+        if workers > len(lanes):
+            raise TextmixError(
+                f"{workers} workers need a lane each, but this host has {len(lanes)}. Raise "
+                f"`lanes` to {workers} times the number of hosts, or lower `workers`."
+            )
         self._lanes = lanes
         self._executor = ThreadPoolExecutor(
             min(len(lanes), threads.count(), _MAX_THREADS), "textmix-lanes"
         )
+        self._workers = [LaneWorker(max(threads.count() // workers, 1)) for _ in range(workers)]
         self._process: int | None = None
         self._closed = False
 
@@ -31,11 +41,18 @@ class Readers:
                 "Make a new Loader in this process, and give it the old one's get_state()."
             )
 
-    def open(self, run: Run, phase: Phase, lane: int, state: LaneState) -> tuple[Reader, Executor]:
+    def open(
+        self, run: Run, phase: Phase, lane: int, state: LaneState
+    ) -> tuple[NextRows, Executor]:
         self._process = os.getpid()
-        return run.reader(phase, lane, state), self._executor
+        if not self._workers:
+            return run.reader(phase, lane, state).after, self._executor
+        worker = self._workers[self._lanes.index(lane) * len(self._workers) // len(self._lanes)]
+        return functools.partial(worker.rows_after, run, phase, lane), worker.executor
 
     def close(self) -> None:
         self._closed = True
         if self._process == os.getpid():
             self._executor.shutdown(cancel_futures=True)
+            for worker in self._workers:
+                worker.close()

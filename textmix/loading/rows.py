@@ -2,8 +2,8 @@
 
 import dataclasses
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -74,12 +74,8 @@ class NoRowsYet:
         return self.saved
 
 
-class Reader(Protocol):
-    def after(self, previous: object) -> Rows:
-        """Returns the rows that follow those given last, or no rows at the end.
-
-        A second call with the same `previous` returns the same rows.
-        """
+# Returns the rows that follow those given last, or no rows at the end.
+NextRows = Callable[[Rows | NoRowsYet], Rows]
 
 
 class RowReader:
@@ -134,6 +130,7 @@ class RowReader:
         return dataclasses.replace(self._last, arrays=specs.to_arrays(spec, block.data))
 
     def after(self, previous: object) -> Rows:
+        """Like `read`, but a second call with the same `previous` returns the same rows."""
         with self._lock:
             if previous is not self._previous:
                 self._given, self._previous = self.read(), previous

@@ -16,7 +16,7 @@ Settings = Mapping[str, Any]
 _IGNORABLE = {"data", "preprocessors", "features", "feature_converter", "location"}
 _CONVERTER_OPTIONS = ("bos_id", "loss_on_targets_only", "mask_id")
 _SHAPES = ("name", "batch_size", "sequence_length")
-_OF_TASKS = ("data of ", "preprocessors of ", "features of ", "lengths of ")
+_OF_TASKS = ("data of ", "preprocessors of ", "features of ", "lengths of ", "fields of ")
 
 
 def of_converter(converter: FeatureConverter | None) -> Any:
@@ -55,7 +55,11 @@ def not_ignored(found: Mapping[str, Any], ignore: Collection[str]) -> dict[str, 
 
 def as_format_1(settings: Settings) -> dict[str, Any]:
     """Returns settings as a state of format 1 holds them."""
-    found = {key: value for key, value in settings.items() if not key.startswith("lengths of ")}
+    found = {
+        key: value
+        for key, value in settings.items()
+        if not key.startswith(("lengths of ", "fields of "))
+    }
     for key, rates in settings.items():
         if key.startswith("rates of "):
             starts, stages = zip(*rates["stages"], strict=True)
@@ -124,6 +128,8 @@ def differences(saved: Settings, own: Settings) -> dict[str, str]:
                 f"examples by length, so it can only go on with the lengths {old}, or anew under "
                 "another name"
             )
+        elif key.startswith("fields of "):
+            found[key] = f"the parsed {key}, which set its order, were {old} and are now {new}"
         elif key.startswith(("data", "preprocessors", "features")) and both:
             found[key] = f"the {key} changed"
         else:

@@ -17,6 +17,7 @@ from textmix.engine.errors import TextmixError
 from textmix.engine.plans import Plan, Schema, Step, select
 from textmix.engine.requests import ReadRequest
 from textmix.mixing import mixer
+from textmix.packing import fitting
 from textmix.planning import provider_plan
 from textmix.preprocessors import roles
 
@@ -97,6 +98,12 @@ def _agreed(plans: dict[str, Plan], features: roles.Features) -> Schema:
                     plans[name] = plan.then(
                         _full_mask(plan.schema, key, leader, dtype_of(features[key]))
                     )
+    kept = {
+        k for plan in plans.values() for k, role in plan.schema.roles.items() if not role.strips
+    }
+    for name, plan in plans.items():  # Where one task keeps its pad ids, packing strips none.
+        if own := [k for k in keys if k in kept and getattr(plan.schema.roles.get(k), "strips", 0)]:
+            plans[name] = plan.then(fitting.strip_step(plan.schema, own))
     known = {key: role for plan in plans.values() for key, role in plan.schema.roles.items()}
     return Schema({key: _common_spec(key, plans) for key in keys}, known)
 
@@ -149,15 +156,15 @@ def mixture_plan(
         label=label,
         locate=locate,
         share=request.load,
-        nondeterminism=tuple(hazard for plan in plans.values() for hazard in plan.nondeterminism),
+        nondeterminism=tuple(reason for plan in plans.values() for reason in plan.nondeterminism),
         tasks=names,
         endless=request.epochs is None,
         untraceable=next(filter(None, (plan.untraceable for plan in plans.values())), None),
         fingerprints=own_rates
         | {
-            key: fact
+            key: make
             for plan in reversed(plans.values())
-            for key, fact in plan.fingerprints.items()
+            for key, make in plan.fingerprints.items()
         },
         sizes={key: size for plan in plans.values() for key, size in plan.sizes.items()},
     )

@@ -10,6 +10,7 @@ from textmix.definitions import base, identity
 from textmix.definitions.pipeline import Pipeline, Preprocessor
 from textmix.definitions.protocols import TaskDefinition
 from textmix.engine import seeds, streams, trimming
+from textmix.engine.demand import Demand
 from textmix.engine.errors import EmptyStreamError, TextmixError
 from textmix.engine.functions import add_kwargs_to_transform, parameters, unwrapped
 from textmix.engine.plans import Plan, describe, select
@@ -33,6 +34,13 @@ def _data_digest(source: DataSource, request: ReadRequest) -> str:
     return identity.quick_digest(source, request.split, budget_bytes=budget, listing=listing)
 
 
+def _parsed_fields(pipeline: Pipeline) -> list[str]:
+    """Returns the fields that are parsed. They fill the shuffle pools, and so set the order."""
+    demand = pipeline.narrowed().demand or Demand()
+    written = [f"{'.'.join(path) or 'all'} as written" for path in demand.written]
+    return sorted([*map(".".join, demand.read | demand.kept), *written])
+
+
 def _origin(task: TaskDefinition, request: ReadRequest) -> tuple[Pipeline, Any, Any]:
     """Returns where the examples come from, with what gives their identity and their number."""
     if request.use_cached:
@@ -51,6 +59,8 @@ def _origin(task: TaskDefinition, request: ReadRequest) -> tuple[Pipeline, Any, 
 def _finished(pipeline: Pipeline, task: TaskDefinition, request: ReadRequest) -> Pipeline:
     features = task.output_features
     pipeline = pipeline.with_roles(features)
+    if task.source._gives_ids:
+        pipeline = dataclasses.replace(pipeline, schema=roles.never_stripped(pipeline.schema))
     pipeline = pipeline.then(*roles.settle_ranks(pipeline.schema, features))
     checks.check_outputs(pipeline, features)
     if request.wanted.keep is not None:
@@ -114,13 +124,17 @@ def _build(task: TaskDefinition, request: ReadRequest) -> Plan:
     pipeline, data, size = _origin(task, request)
     for step in steps:
         pipeline = pipeline.apply(step, request)
-    plan = _finished(pipeline, task, request).plan(request)
+    pipeline = _finished(pipeline, task, request)
+    plan = pipeline.plan(request)
     by_its_rules = fingerprints.using_rules(request.order.version)
     found = {
         f"data of {task.name}": data,
         f"preprocessors of {task.name}": lambda: identity.steps_digest(task, request.use_cached),
         f"features of {task.name}": lambda: fingerprints.digest(features)[:16],
     }
+    listing = request.host.memo.get((task.source, "listing"))
+    if request.shuffle and request.order.version > 1 and getattr(listing, "on_demand", None):
+        found[f"fields of {task.name}"] = functools.partial(_parsed_fields, pipeline)
     if _depends_on_lengths(task):
         found[f"lengths of {task.name}"] = lambda: dict(lengths or {})
     key = task, request.order_share

@@ -13,7 +13,7 @@ from textmix.engine.errors import check_positive
 from textmix.engine.functions import function_name
 from textmix.engine.lazy import tf
 from textmix.engine.plans import Schema, Step
-from textmix.tfdata import extending
+from textmix.tfdata import extending, python_in_graphs
 
 _AUTOTUNE = -1  # The value of `tf.data.AUTOTUNE`.
 
@@ -67,7 +67,9 @@ def map_over_dataset(
         @tf.autograph.experimental.do_not_convert
         def bound(*parts: Any, **drawn: Any) -> Any:
             example = parts if type(dataset.element_spec) is tuple else parts[0]
-            return tf_private.with_autograph(function)(example, *args, **kwargs, **drawn)
+            result = tf_private.with_autograph(function)(example, *args, **kwargs, **drawn)
+            python_in_graphs.refuse_tensor_names(tf.nest.flatten(result))
+            return result
 
         def in_tf_data(source: tf.data.Dataset) -> tf.data.Dataset:
             return _in_tf_data(source, bound, count, seed, num_parallel_calls)

@@ -1,5 +1,6 @@
 """Tells a schema what a task's output features say about padding, alignment and rank."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +33,12 @@ def loss_masks(schema: Schema, key: str) -> list[str]:
 
 def with_roles(schema: Schema, features: Features) -> Schema:
     return Schema(schema.spec, {**schema.roles, **{k: role_of(f) for k, f in features.items()}})
+
+
+def never_stripped(schema: Schema) -> Schema:
+    """Returns the schema in which a pad id at the end of an example is an ordinary token."""
+    kept = {key: dataclasses.replace(role, strips=False) for key, role in schema.roles.items()}
+    return Schema(schema.spec, kept)
 
 
 def settle_ranks(schema: Schema, features: Features) -> list[Step]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from textmix.engine import specs
+from textmix.engine import columns, specs
 from textmix.engine.demand import Demand
 from textmix.files import File
 
@@ -90,6 +90,12 @@ class Chunk:
             rows = np.arange(first, first := first + len(piece.data))
             yield dataclasses.replace(piece, rows=rows) if piece.rows is None else piece
 
+    def lazy_pieces(self) -> Iterator[Callable[[], Piece]]:
+        """Like `unparsed`, for every chunk."""
+        if self.unparsed:
+            return self.unparsed()
+        return ((lambda piece=piece: piece) for piece in self.numbered())  # type: ignore[misc]
+
     def locate(self, index: int) -> Location:
         """Says where the good record with an index is. It reads the chunk up to there."""
         for piece in self.numbered():
@@ -112,6 +118,7 @@ class Listing:
       max_skipped_share: The share of bad records past which reading stops.
       nondeterminism: Why reading a chunk twice may give other records, if it may.
       on_demand: Gives the same chunks with only some fields parsed, if the format allows that.
+      located: The fields that say where a record is stored. No order may depend on them.
     """
 
     spec: specs.Spec
@@ -121,6 +128,11 @@ class Listing:
     max_skipped_share: float = 1.0
     nondeterminism: Sequence[str] = ()
     on_demand: Callable[[Demand], "Listing"] | None = None
+    located: Sequence[str] = ()
+
+    def weight(self, data: pa.Array) -> int:
+        """Returns about how many bytes some records take, wherever they are stored."""
+        return columns.weight(data) - sum(columns.weight(data.field(key)) for key in self.located)
 
     @functools.cached_property
     def size(self) -> int:

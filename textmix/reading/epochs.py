@@ -86,7 +86,7 @@ def shuffled(source: EpochPlanner, request: ReadRequest) -> EpochPlanner:
                 if item is not None:
                     pool.append(item[0])
                     before, rows = item[1], rows + len(item[0])
-                    size += columns.weight(item[0].data)
+                    size += plan.weight(item[0].data)
                 if pool and (item is None or is_full(len(pool), rows, size)):
                     order = seeds.permutation(rows, request.order_seed("pool", epoch, number))
                     block, number = blocks.concatenate(pool), number + 1
@@ -108,7 +108,7 @@ def _if_tiny(plan: Plan) -> Block | None:
     held, rows, size = [], 0, 0
     for block, _ in found:
         held.append(block)
-        rows, size = rows + len(block), size + columns.weight(block.data)
+        rows, size = rows + len(block), size + plan.weight(block.data)
         if rows > _TINY_ROWS or size > _TINY_BYTES:
             return None
     return blocks.concatenate(held) if rows else None

@@ -65,12 +65,6 @@ def _stripe_of(parse: LazyPiece, stripe: int, stripes: int) -> Taken:
     return _taken(piece, chosen, piece.rows[chosen], stripe == 0)
 
 
-def _lazy_pieces(chunk: Chunk) -> Iterator[LazyPiece]:
-    if chunk.unparsed:
-        return chunk.unparsed()
-    return ((lambda piece=piece: piece) for piece in chunk.numbered())  # type: ignore[misc]
-
-
 @dataclasses.dataclass
 class _SharedFile:
     pieces: Iterator[LazyPiece] | None  # None after an error.
@@ -108,7 +102,7 @@ class SharedPieces:
     def read(self, chunk: Chunk) -> Iterator[LazyPiece]:
         with self._lock:
             if (file := self._files.get(id(chunk))) is None or file.pieces is None:
-                file = self._files[id(chunk)] = _SharedFile(_lazy_pieces(chunk))
+                file = self._files[id(chunk)] = _SharedFile(chunk.lazy_pieces())
         for index in itertools.count():
             with file.lock:
                 found = self._recent.get((id(chunk), index))
@@ -118,7 +112,7 @@ class SharedPieces:
                 if found is None and file.ended and index >= file.read:
                     return
             if found is None:  # This lane has fallen too far behind the others.
-                yield from itertools.islice(_lazy_pieces(chunk), index, None)
+                yield from itertools.islice(chunk.lazy_pieces(), index, None)
                 return
             yield found
 
@@ -128,7 +122,7 @@ def read(chunk: Chunk, part: Part, shared: SharedPieces | None) -> Iterator[Call
     if part.start or part.stop is not None:
         yield from in_range(chunk.numbered(), part, by_line=True)
         return
-    pieces = shared.read(chunk) if shared and part.stripes > 1 else _lazy_pieces(chunk)
+    pieces = shared.read(chunk) if shared and part.stripes > 1 else chunk.lazy_pieces()
     if chunk.size >= part.stripes * _PIECES_PER_STRIPE * storage.PIECE_BYTES:
         for piece in itertools.islice(pieces, part.stripe, None, part.stripes):
             yield functools.partial(_stripe_of, piece, 0, 1)

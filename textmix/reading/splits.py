@@ -128,7 +128,7 @@ def _plan(
             raise TextmixError(request.label + message) from error
 
     reasons = tuple(f"{request.label}the source {reason}" for reason in listing.nondeterminism)
-    schema = Schema(listing.spec)
+    schema, fields["weight"] = Schema(listing.spec), listing.weight
     return request.plan(stream, schema, locate=locate, nondeterminism=reasons, **fields)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ from textmix.engine import seeds
 from textmix.engine.errors import TextmixError, choices
 from textmix.engine.functions import parameters
 from textmix.engine.lazy import tf
+from textmix.engine.plans import Plan
 from textmix.engine.requests import ReadRequest
 from textmix.engine.shards import WHOLE, ShardInfo
+from textmix.formats import holdout
 from textmix.reading import epochs, sharding, splits
 from textmix.reading.chunks import Listing
 from textmix.reading.epochs import EpochPlanner
@@ -29,6 +32,8 @@ class DataSource(abc.ABC):
       caching_permitted: Whether tasks over this source may be cached.
       performs_internal_shuffling: Whether `get_dataset` shuffles the examples itself.
     """
+
+    _gives_ids = False  # Whether every id that it gives is a token, and none is padding.
 
     def __init__(
         self,
@@ -84,6 +89,14 @@ class DataSource(abc.ABC):
         self._check_split(split)
         return self._num_input_examples.get(split)
 
+    def with_holdout(self, *, key: str | None = None, **shares: float) -> DataSource:
+        """Returns a source with new splits taken out of `train`, as in `validation=0.01`.
+
+        A stable hash of the field `key`, or else of the whole record, decides. So copies of a
+        record stay together, and adding files moves no record to another split.
+        """
+        return _HoldoutSource(self, key, shares)
+
     def _check_split(self, split: str) -> None:
         if split not in self.splits:
             hint = choices(split, self.splits, "splits")
@@ -124,7 +137,7 @@ class DataSource(abc.ABC):
 
 
 class EngineSource(DataSource):
-    """A source of ours, whose `get_dataset` is the engine reading `_own_pass`."""
+    """A source of ours, whose `get_dataset` is the engine reading `_own_epochs`."""
 
     @abc.abstractmethod
     def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
@@ -168,7 +181,12 @@ class ChunkedSource(EngineSource):
 
     def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
         listing = request.once((self, "listing"), lambda: self._list(request.split))
-        demand = request.wanted.demand
+        if listing.spec == {} and listing.files:
+            raise TextmixError(
+                f"{listing.files[0].path} is empty, so its fields are unknown. Name them to the "
+                "source, or leave the split out."
+            )
+        demand = request.wanted.demand if request.order.version > 1 else None
         narrowed = request.once((self, demand), lambda: listing.narrowed(demand))
         return splits.source_epochs(narrowed, request)
 
@@ -182,3 +200,63 @@ class ChunkedSource(EngineSource):
         if declared is None and (listing := self._listing(split)):
             return sharding.count(listing)
         return declared
+
+
+class _HoldoutSource(ChunkedSource):
+    """What `with_holdout` returns."""
+
+    def __init__(self, source: DataSource, key: str | None, shares: Mapping[str, float]):
+        super().__init__((), None, source.caching_permitted, source.performs_internal_shuffling)
+        self._source, self._gives_ids = source, source._gives_ids
+        self._depth: int = getattr(source, "_depth", -1) + 1
+        self._shares = holdout.shares(key, shares, self._depth)
+        if taken := sorted({"train", *getattr(source, "_splits", ())}.intersection(shares)):
+            raise TextmixError(f"The source has a split {taken[0]!r} already. Choose another name.")
+
+    @property
+    def splits(self) -> Sequence[str]:
+        own, new = self._source.splits, [name for name in self._shares if name != "train"]
+        if "train" not in own or set(own).intersection(new):
+            raise TextmixError(
+                f"with_holdout takes the new splits {new} out of 'train', but the source has the "
+                f"splits {list(own)}. Name them otherwise."
+            )
+        return (*own, *new)
+
+    def _origin(self, split: str) -> str:
+        self._check_split(split)
+        return "train" if split in self._shares else split
+
+    def _listing(self, split: str) -> Listing | None:
+        found = self._source._listing(self._origin(split))
+        return self._shares[split].of(found) if found and split in self._shares else found
+
+    def _list(self, split: str) -> Listing:
+        return self._listing(split)  # type: ignore[return-value]
+
+    def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
+        if request.once((self, "listing"), lambda: self._listing(request.split)):
+            return super()._own_epochs(request)
+        whole = self._source._epochs(
+            dataclasses.replace(request, split=self._origin(request.split))
+        )
+
+        def epoch_plan(epoch: int) -> Plan:
+            plan = whole(epoch).then(self._shares[request.split].step(whole(epoch).schema))
+            return dataclasses.replace(plan, start=plan.open, steps=(), all_records=None)
+
+        return epoch_plan if request.split in self._shares else whole
+
+    def _contents(self, split: str) -> tuple[Sequence[files.File], str]:
+        if listing := self._listing(split):
+            return listing.files, listing.identity
+        found, identity = self._source._contents(self._origin(split))
+        return found, f"{identity} {self._shares[split]}" if split in self._shares else identity
+
+    def list_shards(self, split: str) -> Sequence[str]:
+        return self._source.list_shards(self._origin(split))
+
+    def num_input_examples(self, split: str) -> int | None:
+        if split in self._shares:
+            return super().num_input_examples(split)
+        return self._source.num_input_examples(split)

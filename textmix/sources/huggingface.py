@@ -1,13 +1,17 @@
 """A source over Hugging Face datasets."""
 
 import dataclasses
+import glob
+import hashlib
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from textmix import files
+from textmix import files, fingerprints
 from textmix.engine.demand import Demand
 from textmix.engine.errors import TextmixError, choices, import_extra
 from textmix.files.storage import PIECE_BYTES
@@ -17,6 +21,37 @@ from textmix.reading.chunks import Chunk, Listing
 from textmix.sources.base import ChunkedSource
 
 _MAX_CHUNKS = 100_000
+_WHOLLY_HASHED = 256 << 20
+_HASHED_ROWS = 1024
+
+
+def _is_saved(path: str) -> bool:
+    return any(files.exists(files.join(path, name)) for name in ("dataset_dict.json", "state.json"))
+
+
+def _split_names(spec: Any) -> list[str]:
+    """Returns the names in a description such as `train[:10%]+test`."""
+    return [part.partition("[")[0].strip() for part in str(spec).split("+")]
+
+
+def _identity(rows: Any, names: list[str], size: int) -> tuple[list[files.File], str]:
+    """Returns the files that identify a dataset, and a digest of its rows, or of some of them.
+
+    The library's own fingerprint changes whenever a file is touched or copied.
+    """
+    if fingerprints.current_rules() == 1:
+        return [], rows._fingerprint
+    paths = [glob.escape(each["filename"]) for each in rows.cache_files] * (size > _WHOLLY_HASHED)
+    view, total = rows.with_format("arrow", columns=names), hashlib.sha256(b"%d" % len(rows))
+    parts = (view[at : at + _HASHED_ROWS] for at in range(0, len(rows), _HASHED_ROWS))
+    if paths and len(rows):
+        parts = (
+            view[[at]] for at in np.linspace(0, len(rows) - 1, _HASHED_ROWS, dtype=int).tolist()
+        )
+    for part in parts:
+        for batch in part.combine_chunks().take(np.arange(len(part))).to_batches():
+            total.update(batch.serialize())
+    return files.require(paths) if paths else [], total.hexdigest()[:32]
 
 
 class HuggingFaceDataSource(ChunkedSource):
@@ -84,9 +119,8 @@ class HuggingFaceDataSource(ChunkedSource):
         datasets = import_extra("datasets", "huggingface")
         key = path, split = files.as_patterns(path)[0], split
         if key not in self._loaded:
-            saved = ("dataset_dict.json", "state.json")
             try:
-                if any(files.exists(files.join(path, name)) for name in saved):
+                if _is_saved(path):
                     self._loaded[key] = datasets.load_from_disk(path)
                 else:
                     options = {"split": split, **self._load_kwargs}
@@ -96,10 +130,31 @@ class HuggingFaceDataSource(ChunkedSource):
         return self._loaded[key]
 
     def _rows(self, split: str) -> Any:
+        """Returns a split's rows. `load_dataset` takes a slice itself; saved datasets do not."""
+        spec, dataset = str(self._split_map.get(split, split)), self._dataset
+        is_loaded = isinstance(dataset, Mapping) or _is_saved(files.as_patterns(dataset)[0])
+        if not is_loaded or not re.search(r"[\[+]", spec):
+            return self._whole(split, spec)
         datasets = import_extra("datasets", "huggingface")
-        inner, found = self._split_map.get(split, split), self._dataset
+        wholes = {name: self._whole(split, name) for name in _split_names(spec)}
+        try:
+            sizes = {name: len(rows) for name, rows in wholes.items()}
+            parts = datasets.ReadInstruction.from_spec(spec).to_absolute(sizes)
+        except ValueError as error:
+            raise TextmixError(f"Cannot take {spec!r} of the dataset: {error}") from error
+        taken = [wholes[part.splitname].select(range(part.from_, part.to)) for part in parts]
+        return datasets.concatenate_datasets(taken) if len(taken) > 1 else taken[0]
+
+    def _whole(self, split: str, inner: str) -> Any:
+        datasets, found = import_extra("datasets", "huggingface"), self._dataset
         if not isinstance(found, Mapping):
-            found = self._load(found, inner)
+            path, found = files.as_patterns(found)[0], self._load(found, inner)
+            names = {n for s in self._splits for n in _split_names(self._split_map.get(s, s))}
+            if len(names) > 1 and not isinstance(found, Mapping) and _is_saved(path):
+                raise TextmixError(
+                    f"{path} holds one split, so {sorted(names)} would be the same rows. Take "
+                    "slices, as in splits={'train': 'train[:90%]', 'test': 'train[90%:]'}."
+                )
         elif inner in found and not isinstance(found[inner], datasets.Dataset):
             found = found[inner]
             if isinstance(found, str) or hasattr(found, "__fspath__"):
@@ -128,7 +183,9 @@ class HuggingFaceDataSource(ChunkedSource):
         piece_rows = math.ceil(PIECE_BYTES / row_bytes)
         step = piece_rows * max(1, math.ceil(len(rows) / piece_rows / _MAX_CHUNKS))
         paths = list(tables.leaves(chosen.kind))
-        options = ("huggingface", rows._fingerprint, paths, self._bad.skips)
+        names = chosen.needed(rows.column_names) if self._fields else rows.column_names
+        found, content = _identity(rows, names, rows.data.nbytes)
+        options = ("huggingface", content, paths, self._bad.skips)
         identity = repr((*options, self._defaults) if self._defaults else options)
 
         def listing(demand: Demand | None) -> Listing:
@@ -148,6 +205,6 @@ class HuggingFaceDataSource(ChunkedSource):
                 return row_ranges.chunk(part, own.decode, self._bad, "row")
 
             chunks = list(map(chunk, range(0, len(rows), step)))
-            return Listing(own.spec, chunks, (), identity, self._bad.max_share, (), listing)
+            return Listing(own.spec, chunks, found, identity, self._bad.max_share, (), listing)
 
         return listing(None)

@@ -16,6 +16,11 @@ def check_splits(by_split: Any) -> None:
         )
 
 
+def by_split(given: Any) -> Any:
+    """Takes patterns that are given without a split for those of `train`."""
+    return given if isinstance(given, Mapping) else {"train": given}
+
+
 def as_patterns(split: str, patterns: Any) -> list[str]:
     single = isinstance(patterns, str) or not isinstance(patterns, Iterable)
     given = [patterns] if single else list(patterns)

@@ -18,7 +18,7 @@ from textmix.engine.demand import FieldUse, Path
 from textmix.engine.errors import TextmixError
 from textmix.engine.functions import function_name
 from textmix.engine.plans import Schema, Step
-from textmix.tfdata import nondeterminism, tensor_codec, vectorize
+from textmix.tfdata import nondeterminism, python_in_graphs, tensor_codec, vectorize
 
 # Stateful ops whose results do not depend on the order of the calls.
 _HARMLESS = ("Assert", "LookupTableFind", "Sentencepiece", "If", "While", "StatefulPartitionedCall")
@@ -104,7 +104,9 @@ class Traced:
         signature = list(map(_batched_spec if batched else tensor_codec.to_tf_spec, self._leaves))
         traced = tf.function(tf.autograph.experimental.do_not_convert(on_leaves), autograph=False)
         self._function = traced.get_concrete_function(*signature)
-        self.ops = {node.op for node in nondeterminism.nodes(self._function.graph)}
+        nodes = list(nondeterminism.nodes(self._function.graph))
+        python_in_graphs.refuse_tensor_names(python_in_graphs.used_texts(nodes))
+        self.ops = {node.op for node in nodes}
         placeholders = iter(self._function.graph.inputs)
         self._used = [
             sum(len(next(placeholders).consumers()) for _ in tf.nest.flatten(s, True))
@@ -287,6 +289,8 @@ def pure_map(fn: Callable[..., Any], schema: Schema) -> Step | None:
     """Returns the step for `dataset.map(fn)`, or None if only tf.data can keep its meaning."""
     try:
         traced = Traced(fn, schema.spec)
+    except python_in_graphs.TensorNameInText:
+        raise
     except TextmixError:
         return None
     return _step(fn, traced, schema) if traced.is_pure else None

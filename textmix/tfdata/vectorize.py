@@ -55,6 +55,15 @@ def _is_exact(op: tf.Operation, varying: set[str]) -> bool:
     )
 
 
+def _needed(graph: Any) -> list[tf.Operation]:
+    """Returns the ops that tf.data would run: those with effects, and what they or results need."""
+    needed = {tensor.op for tensor in graph.outputs}
+    for op in reversed(graph.get_operations()):
+        if op in needed or op.op_def.is_stateful:
+            needed.update([op, *op.control_inputs, *(tensor.op for tensor in op.inputs)])
+    return [op for op in graph.get_operations() if op in needed]
+
+
 def lift(function: Any) -> Callable[[Sequence[Any], int], list[tf.Tensor]] | None:
     """Returns a concrete function's form for vectors of a given size, or None if in doubt."""
     graph = function.graph
@@ -68,7 +77,7 @@ def lift(function: Any) -> Callable[[Sequence[Any], int], list[tf.Tensor]] | Non
     if any(value.dtype == tf.resource for value in constants.values()):
         return None
     varying, program = {tensor.name for tensor in inputs}, []
-    for op in graph.get_operations():
+    for op in _needed(graph):
         if op.type in ("Placeholder", "NoOp"):
             continue
         if op.type == "Const":
