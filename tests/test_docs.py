@@ -12,7 +12,7 @@ import textmix
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # These need processes of their own, and their folders' tests run them.
-RUN_ELSEWHERE = ("frameworks.md", "service.md")
+RUN_ELSEWHERE = [ROOT / "docs" / n for n in ("frameworks.md", "service.md", "tutorials/chat.md")]
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def samples(page):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if samples(p) and p.name not in RUN_ELSEWHERE], ids=lambda p: p.name
+    "page", [p for p in PAGES if samples(p) and p not in RUN_ELSEWHERE], ids=lambda p: p.name
 )
 def test_the_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -211,6 +211,7 @@ def loader_of(task, **options):
 
 def test_a_large_remote_cache_starts_after_one_window(store, monkeypatch):
     monkeypatch.setattr(order, "WINDOW_BYTES", 128 << 10)
+    monkeypatch.setattr(streams, "BLOCK_BYTES", 32 << 10)
     fetched, read = [], files.read
     task = remote_cache(store, "t", 40_000)
     monkeypatch.setattr(files, "read", lambda *given: fetched.append(read(*given)) or fetched[-1])

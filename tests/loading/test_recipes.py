@@ -1,6 +1,5 @@
 """Runs the scripts of docs/frameworks.md, each in a new process and followed by checks."""
 
-import importlib.util
 import re
 import textwrap
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 
 PAGE = Path(__file__).parents[2] / "docs" / "frameworks.md"
-TASKS, DISTRIBUTE, JAX, TORCH = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+TASKS, DISTRIBUTE, JAX, *_ = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 
 
 @pytest.fixture
@@ -35,7 +34,8 @@ def test_replicas_take_turns_and_input_pipelines_share_an_epoch(output):
         assert list(map(rows, replicas)) == list(map(rows, alone[10:]))
 
         def lines(index):
-            found = dataset_fn(tf.distribute.InputContext(2, index, 2)).take(200)
+            one_epoch = {"shard_info": textmix.ShardInfo(index, 2), "shuffle": True, "seed": index}
+            found = textmix.get_dataset("lines", **OPTIONS, batch_size=4, **one_epoch)
             flat = [token for batch in found for row in rows(batch) for token in row if token]
             return set(bytes(token - 3 if token > 1 else 10 for token in flat).splitlines())
 
@@ -72,27 +72,3 @@ def test_a_jax_run_continues_from_its_orbax_checkpoint(output):
         print(given[0].shape, [shard.data.shape for shard in given[0].addressable_shards])
     """
     assert output(JAX, checks) == f"(8, 32) {[(2, 32)] * 4}"
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed.")
-def test_torch_workers_give_the_same_batches_and_resume_exactly(output):
-    checks = """
-        if __name__ == "__main__":
-            def lists(batches, count=None):
-                found = itertools.islice(batches, count)
-                return [{key: rows.tolist() for key, rows in batch.items()} for batch in found]
-
-            def loader(**options):
-                return textmix.Loader("lines", **OPTIONS, batch_size=8, lanes=4, **options)
-
-            unbroken = lists(loader(), 15)
-            assert lists(before + after) == lists(TextmixDataset().batches(), 10) == unbroken[:10]
-            ranks = [TextmixDataset(rank, 2) for rank in range(2)]
-            for rank in ranks:
-                rank.load_state_dict(dataset.state_dict())
-            halves = zip(*(lists(rank.batches(), 5) for rank in ranks))
-            assert [{key: a[key] + b[key] for key in a} for a, b in halves] == unbroken[10:]
-            assert lists(TextmixDataset(num_epochs=1).batches()) == lists(loader(num_epochs=1))
-            print(len(before), len(after), after[0]["decoder_target_tokens"].size())
-    """
-    assert output(TORCH, checks) == "5 5 torch.Size([8, 32])"

@@ -33,7 +33,7 @@ def workers_of(parent):
 
 @pytest.fixture
 def mixture():
-    noise = map_python(lambda example, rng: {"targets": example["targets"] + rng.integers(2)})
+    noise = map_python(lambda example, rng: {"targets": example["targets"] + int(rng.integers(2))})
     numbered_task("a", [3, 9, 40, 5] * 50, [noise])
     numbered_task("b", [7, 2] * 60)
     return textmix.MixtureRegistry.add("both", [("a", 1), ("b", 2)])

@@ -79,8 +79,8 @@ def write(tmp_path):
 def tiny_pieces(monkeypatch):
     """Shrinks the pieces, so that a small file has their edges in every kind of place."""
     packages = [files, formats, reading, sources]
-    for module in (m for p in packages for m in pkgutil.iter_modules(p.__path__, f"{p.__name__}.")):
-        found = importlib.import_module(module.name)
+    modules = [m for p in packages for m in pkgutil.iter_modules(p.__path__, f"{p.__name__}.")]
+    for found in [importlib.import_module(module.name) for module in modules]:
         if hasattr(found, "PIECE_BYTES"):
             monkeypatch.setattr(found, "PIECE_BYTES", 64)
     monkeypatch.setattr(formats.lines, "_SLACK", 8)

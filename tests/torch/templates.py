@@ -3,6 +3,7 @@
 `python -m tests.torch.templates` prints the counts that docs/chat.md reports.
 """
 
+import collections
 import copy
 import functools
 import importlib.util
@@ -135,3 +136,61 @@ def learned(ids, mask):
     """Returns the text of each run of tokens with loss."""
     edges = np.flatnonzero(np.diff([0, *mask, 0])).reshape(-1, 2)
     return [tokenizers()[1].decode(ids[start:stop]) for start, stop in edges]
+
+
+def compared():
+    """Yields each model's template and conversation, with our result and those of transformers.
+
+    The last is the result with the template's `_training` twin, if it has one, or its own marks.
+    """
+    for name in MODELS:
+        for kind, given in CONVERSATIONS.items():
+            twin = f"{name}_training"
+            plain = theirs(name, *given)
+            yield (
+                name,
+                kind,
+                ours(name, *given),
+                plain,
+                theirs(twin, *given) if twin in SOURCES else plain,
+            )
+
+
+def ids_verdict(own, plain):
+    if isinstance(own, Exception):
+        return "neither can render it" if plain is None else f"refused: {str(own)[:70]}"
+    if plain is None:
+        return "only textmix renders it in full"
+    return "the same ids" if own[0] == plain[0] else "other ids"
+
+
+def mask_verdict(own, twin):
+    if isinstance(own, Exception) or twin is None or twin[1] is None:
+        return "no marks to compare with"
+    if own[0] != twin[0]:
+        return "the twin writes other text"
+    mine, marked = learned(*own), learned(*twin)
+    if mine == marked:
+        return "the same mask"
+    if len(mine) != len(marked):
+        return "other turns"
+    pairs = [(a.strip(), b.strip()) for a, b in zip(mine, marked, strict=True)]
+    if all(a == b for a, b in pairs):
+        return "the marks differ in blanks around the turn"
+    if all(b.endswith(a) for a, b in pairs):
+        return "the marks include the generation prompt, or a part of it"
+    if all(b in a for a, b in pairs):
+        return "the marks leave out something that the model generates"
+    return "another difference"
+
+
+if __name__ == "__main__":
+    counts = collections.defaultdict(list)
+    for name, kind, own, plain, twin in compared():
+        counts["ids", ids_verdict(own, plain)].append(f"{name} ({kind})")
+        counts["mask", mask_verdict(own, twin)].append(f"{name} ({kind})")
+    print(f"{len(SOURCES)} templates, {len(MODELS)} of models, {len(CONVERSATIONS)} conversations")
+    for (what, verdict), cases in sorted(counts.items()):
+        print(
+            f"{what}: {verdict}: {len(cases)}, such as {', '.join(cases[:: len(cases) // 4 + 1])}"
+        )

@@ -110,7 +110,6 @@ def test_every_character_is_normalized_as_sentencepiece_does(t5_model):
 @pytest.mark.parametrize(
     "options",
     [
-        {"split_by_whitespace": False},
         {"treat_whitespace_as_suffix": True},
         {"model_type": "word"},
         {"model_type": "char"},
@@ -123,6 +122,27 @@ def test_models_that_do_not_split_into_words_stay_with_sentencepiece(trained, pr
     assert ours is None
     block = pa.array(prose, pa.large_binary())
     assert vocabulary._encode_block(block).to_pylist() == reference(prose)
+
+
+@pytest.mark.parametrize("model_type", ["unigram", "bpe"])
+@pytest.mark.parametrize(
+    "options", [{"split_by_whitespace": False}, {"user_defined_symbols": [">▁</"]}], ids=str
+)
+def test_pieces_that_span_words_keep_a_model_fast(trained, prose, model_type, options):
+    vocabulary = SentencePieceVocabulary(trained(model_type=model_type, **options))
+    ours, reference = both(vocabulary.sp_model)
+    texts = [*prose, "<a> </b> >  </ > > </>", "> <", " > </"]
+    assert ours(texts) == reference(texts)
+
+
+def test_a_switch_leaves_every_block_to_sentencepiece(t5_model, prose, monkeypatch):
+    monkeypatch.setenv("TEXTMIX_FAST_ENCODE", "0")
+    vocabulary = SentencePieceVocabulary(t5_model, extra_ids=7)
+    found = vocabulary._encode_block(pa.array(prose, pa.large_binary()))
+    assert found.to_pylist() == vocabulary.tokenizer.encode(prose)
+    monkeypatch.setenv("TEXTMIX_FAST_ENCODE", "no")
+    with pytest.raises(ValueError, match="TEXTMIX_FAST_ENCODE must be 0 or 1"):
+        vocabulary._encode_block(pa.array(prose, pa.large_binary()))
 
 
 def test_a_library_that_cuts_otherwise_is_not_replaced():

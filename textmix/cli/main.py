@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.machinery
 import importlib.metadata
 import os
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from logging import Formatter
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from absl import flags, logging
 
@@ -41,11 +43,22 @@ def _silenced() -> Iterator[None]:
         os.close(saved)
 
 
+class _QuietTensorFlow:
+    """An import hook that silences TensorFlow's start, at whatever point a task first needs it."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name == "tensorflow" else None
+        if spec:
+            spec.loader.exec_module = _silenced()(spec.loader.exec_module)
+        return spec
+
+
 def _load(module: str) -> ModuleType:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Should a task need TensorFlow, it takes no GPU.
-    with _silenced():
-        loaded = importlib.import_module(f"textmix.cli.{module}")
+    if "tensorflow" not in sys.modules:
+        sys.meta_path.insert(0, _QuietTensorFlow())
+    loaded = importlib.import_module(f"textmix.cli.{module}")
     logging.use_absl_handler()
     logging.get_absl_handler().setFormatter(Formatter("%(message)s"))
     return loaded

@@ -110,9 +110,8 @@ class Documents:
         held: list[tuple[int, bytes, bytes]] = []
         size = skipped = 0
         for row, (path, content) in enumerate(self._contents(file)):
-            if isinstance(
-                text := self._text(path, content) if isinstance(content, bytes) else content, str
-            ):
+            text = self._text(path, content) if isinstance(content, bytes) else content
+            if isinstance(text, str):
                 skipped += self.bad.handle({row: text}, {row: path}.get)
                 continue
             held.append((row, path.encode(errors="backslashreplace"), text))

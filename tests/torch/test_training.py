@@ -1,0 +1,124 @@
+"""Batches that reach PyTorch and transformers, and the scripts that show how."""
+
+import functools
+import json
+import textwrap
+
+import pytest
+import torch
+import transformers
+
+import textmix.torch
+from tests.test_docs import ROOT, samples
+from textmix import TextmixError, preprocessors
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TASKS, _, _, STATEFUL, TRAINER = samples(ROOT / "docs/frameworks.md")
+
+
+@pytest.fixture
+def chats(tmp_path, hub_file):
+    hub_file(SMOL, "model.safetensors")
+    turns = [
+        [("user", f"Count to {n}."), ("assistant", " ".join(map(str, range(n))))]
+        for n in range(1, 6)
+    ]
+    records = [{"messages": [{"role": r, "content": c} for r, c in each]} for each in turns]
+    (path := tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return path
+
+
+def loader_of(path, length, batch_size, pack=True):
+    features = {"targets": textmix.Feature(textmix.HuggingFaceVocabulary(SMOL), add_eos=False)}
+    features["loss_mask"] = textmix.ContinuousFeature(aligned_with="targets")
+    steps = [functools.partial(preprocessors.chat, template="auto")]
+    return textmix.Loader(
+        textmix.Task("chats", textmix.JsonlDataSource({"train": path}), features, steps),
+        sequence_length={"targets": length},
+        feature_converter=textmix.CausalLMFeatureConverter(pack),
+        batch_size=batch_size,
+        num_epochs=1,
+    )
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_the_loss_of_a_packed_batch_is_that_of_its_examples_alone(chats, attention):
+    options = {"dtype": torch.float32, "attn_implementation": attention}
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, **options)
+
+    @torch.no_grad()
+    def summed(**inputs):
+        return float(model(**inputs).loss * (inputs["labels"][:, 1:] >= 0).sum())
+
+    (packed,) = textmix.torch.Dataset(loader_of(chats, 160, 2))
+    assert packed["segment_ids"].max() == 3 and not packed["segment_ids"].all()
+    alone = 0.0
+    for row in textmix.torch.Dataset(loader_of(chats, 64, 1, pack=False)):
+        size = int(row["segment_ids"].count_nonzero())
+        alone += summed(input_ids=row["input_ids"][:, :size], labels=row["labels"][:, :size])
+    assert summed(**textmix.torch.model_inputs(packed)) == pytest.approx(alone, rel=1e-4)
+
+
+def test_cumulative_lengths_count_padding_as_a_segment():
+    found = textmix.torch.cu_seqlens({"segment_ids": [[1, 1, 2, 0], [1, 1, 1, 1]]})
+    assert (found.tolist(), found.dtype) == ([0, 2, 3, 4, 8], torch.int32)
+
+
+def test_a_finite_dataset_can_be_read_again_but_not_by_dataloader_workers(chats):
+    dataset = textmix.torch.Dataset(loader_of(chats, 64, 2))
+    first, second = (list(torch.utils.data.DataLoader(dataset, batch_size=None)) for _ in range(2))
+    assert len(first) == 3
+    torch.testing.assert_close(first, second)
+    with pytest.raises(TextmixError, match="num_workers=0"):
+        list(torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=1))
+
+
+@pytest.fixture
+def run_with_checks(python, tmp_path):
+    def run(script, checks=""):
+        (tmp_path / "my_tasks.py").write_text(TASKS)
+        (tmp_path / "script.py").write_text(script + textwrap.dedent(checks))
+        return python("script.py").stdout
+
+    return run
+
+
+def test_a_stateful_dataloader_resumes_exactly(run_with_checks):
+    checks = """
+        torch.testing.assert_close(before + after, list(itertools.islice(make_batches(), 10)))
+        print(after[0]["decoder_target_tokens"].size())
+    """
+    assert run_with_checks(STATEFUL, checks) == "torch.Size([8, 32])\n"
+
+
+def test_a_trainer_resumes_exactly(run_with_checks):
+    checks = """
+        unbroken = train("other", 6)
+        torch.testing.assert_close(model.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+        print("equal")
+    """
+    assert run_with_checks(TRAINER, checks).endswith("equal\n")
+
+
+def test_the_chat_tutorial_runs_without_tensorflow(chats, run_with_checks):
+    script = "\n".join(samples(ROOT / "docs/tutorials/chat.md"))
+    printed = run_with_checks(script, "import sys; print('tensorflow' in sys.modules)")
+    assert printed.startswith("Arr! That be") and printed.endswith("False\n")
+
+
+def test_the_example_binary_resumes_exactly(chats, python, tmp_path):
+    """A model of two of SmolLM2's layers keeps the checkpoints small."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, num_hidden_layers=2)
+    for part in (model, transformers.AutoTokenizer.from_pretrained(SMOL)):
+        part.save_pretrained(tmp_path / "small")
+
+    def losses(workdir, steps):
+        flags = [f"--chats={chats}", "--model=small", "--sequence_length=targets=64"]
+        done = python(
+            ROOT / "examples/finetune.py", *flags, f"--workdir={workdir}", f"--steps={steps}"
+        )
+        return [line for line in done.stdout.splitlines() if line.startswith("Step")]
+
+    unbroken = losses("a", 4)
+    assert losses("b", 2) + losses("b", 4) == unbroken
+    assert float(unbroken[-1].split()[-1]) < float(unbroken[0].split()[-1])
