@@ -60,13 +60,15 @@ def cache(measure: Measure) -> Iterator[Row]:
     ours = measure("textmix", "cached_pairs")
     yield Row("cached-pairs", SPEED, ours, "SeqIO", measure("seqio", "cached_pairs"), 30)
     yield Row("cached-pairs", SPEED, ours, "Grain", measure("grain", "cached_pairs"), 30)
+    ours = measure("textmix", "cached_pairs_loader")
+    yield Row("cached-pairs, Loader", SPEED, ours, "Grain", measure("grain", "cached_pairs"), 30)
     ours = measure("textmix", "cached_lm")
     yield Row("cached-lm", SPEED, ours, "Hugging Face", measure("huggingface", "cached_lm"), 4)
 
 
 def packing(measure: Measure) -> Iterator[Row]:
     for name, ratio in measure("textmix", "packing").items():
-        target = 1.005 if name.startswith("lm") else 1.02
+        target = {"lm": 1.005, "pairs": 1.02}.get(name.split()[0])
         yield Row(f"rows used, {name}", "", ratio, "lower bound", 1.0, target, at_most=True)
 
 
@@ -77,10 +79,7 @@ def memory(measure: Measure) -> Iterator[Row]:
 
 
 def start(measure: Measure) -> Iterator[Row]:
-    def median(*arguments: str) -> float:
-        return statistics.median(measure(*arguments, run=run) for run in range(3))
-
-    ours, theirs = (median(side, "first_batch", "pairs") for side in ("textmix", "seqio"))
+    ours, theirs = (_median(measure, side, "first_batch", "pairs") for side in ("textmix", "seqio"))
     yield Row("first batch, pairs", "s", ours, "SeqIO", theirs, 2, True)
     ours, theirs = (measure(side, "first_batch", "200") for side in ("textmix", "seqio"))
     yield Row("first batch, 200 tasks", "s", ours, "SeqIO", theirs, 0.5, True)
@@ -105,16 +104,87 @@ def loader(measure: Measure) -> Iterator[Row]:
         yield Row(f"8 lanes, {kind}", SPEED, found[f"{kind} 8"], "1 lane", found[f"{kind} 1"], 0.7)
 
 
-def serial(measure: Measure) -> Iterator[Row]:
-    found = measure("resources", "serial_share")
-    yield Row("pairs, CPU time with the lock", "%", 100 * found["lock"], target=10, at_most=True)
+def _median(measure: Measure, *arguments: str, key: str | None = None) -> float:
+    """Returns the median of three new processes."""
+    found = [measure(*arguments, run=run) for run in range(3)]
+    return statistics.median(each[key] if key else each for each in found)
+
+
+def _web(measure: Measure, *arguments: str, key: str = "speed", side: str = "web") -> float:
+    return _median(measure, side, "web", str(measure("web", "epoch_tokens")), *arguments, key=key)
+
+
+def web(measure: Measure) -> Iterator[Row]:
+    tokens, ours = str(measure("web", "epoch_tokens")), _web(measure, "jsonl")
+    libraries = {"limit": "tokenizers", "limit@peers": "gigatoken"}
+    limit = max(_median(measure, side, "web", tokens, each) for side, each in libraries.items())
+    yield Row("web", SPEED, ours, "limit", limit, 0.6)
+    yield Row("web from .jsonl.zst", SPEED, _web(measure, "jsonl.zst"), "plain", ours, 0.8)
+    yield Row("web from Parquet", SPEED, _web(measure, "parquet"), "plain", ours, 0.8)
+    beside = _web(measure, "jsonl", side="web@peers")
+    yield Row("web beside transformers", SPEED, beside, "limit", limit, 0.35)
+    plain = measure("web", "plain_numpy")
+    yield Row("cached-web", SPEED, measure("web", "from_cache"), "plain NumPy", plain, 1)
+
+
+def zephon(measure: Measure) -> Iterator[Row]:
     yield Row(
-        "pairs, CPU time outside the pool", "%", 100 * found["outside"], target=10, at_most=True
+        "web", SPEED, _web(measure, "jsonl"), "Zephon", max(measure("zephon", "web").values()), 10
     )
-    yield Row("pairs, ceiling from the lock", SPEED, found["ceiling"])
 
 
+def chat(measure: Measure) -> Iterator[Row]:
+    ours = _median(measure, "web@peers", "chat")
+    yield Row("chat", SPEED, ours, "Hugging Face", measure("huggingface", "chat"), 5)
+
+
+def workers(measure: Measure) -> Iterator[Row]:
+    none, two = (measure("web", "python_step", count) for count in "02")
+    yield Row("a Python step, 2 workers", SPEED, two, "no workers", none, 1.7)
+    none, two = (1000 * _web(measure, "jsonl", "2", count, key="cpu") for count in "02")
+    yield Row(
+        "CPU of the training process, 2 workers", "ms / M tokens", two, "none", none, 0.1, True
+    )
+    yield Row("its ceiling, on one core", SPEED, 1000 / two)
+
+
+def start_up(measure: Measure) -> Iterator[Row]:
+    ours, theirs = (
+        _median(measure, "web", "start_up", each, key="seconds")
+        for each in ("sample", "tensorflow")
+    )
+    yield Row("README's sample", "s", ours, "import tensorflow", theirs, 0.4, True)
+    peak = _median(measure, "web", "start_up", "sample", key="megabytes")
+    yield Row("README's sample, memory", "MB", peak, target=400, at_most=True)
+
+
+def lanes(measure: Measure) -> Iterator[Row]:
+    for count in ("256", "1024"):
+        ratio = measure("scale", "lane_bytes", count)
+        yield Row(f"bytes a lane of 256 reads, {count} files", "", ratio, "its share", 1, 1.3, True)
+    one, many = (measure("scale", "lane_memory", count) for count in ("1", "64"))
+    yield Row("memory of each further lane", "MB", (many - one) / 63, target=16, at_most=True)
+    one, many = (_web(measure, "jsonl", *count) for count in ((), ("64",)))
+    yield Row("web, 64 lanes", SPEED, many, "1 lane", one, 0.7)
+    one, many = (_web(measure, "jsonl", *count, key="first") for count in ((), ("64",)))
+    yield Row("first batch, 64 lanes", "s", many, "1 lane", one, 3, True)
+
+
+def scale(measure: Measure) -> Iterator[Row]:
+    for kind, cached in [("cached", ["cached"]), ("on the fly", [])]:
+        early, late = measure("scale", "restore", *cached).values()
+        yield Row(f"restore web, {kind}, step 100,000", "s", late, "step 100", early, 2, True)
+    for size in ("2", "4"):
+        fetched = measure("scale", "remote_cache", size)["mebibytes"]
+        yield Row(f"fetched at the start, {size} GiB on S3", "MiB", fetched, "", 1, 256, True)
+    for files, count in [("1024", "256"), ("1024", "1024"), ("10240", "1024")]:
+        found = measure("scale", "host_of_many", files, count)
+        for key, unit in [("first", "s"), ("read", "MB"), ("megabytes", "MB"), ("speed", SPEED)]:
+            what = {"first": "first batch", "read": "read before it", "megabytes": "memory"}
+            yield Row(f"8 of {count} lanes, {files} files: {what.get(key, key)}", unit, found[key])
+
+
+_WEB = (web, zephon, chat, workers, start_up, lanes, scale)
 GROUPS = {
-    group.__name__: group
-    for group in (pairs, lm, spans, cache, packing, memory, start, loader, serial)
+    each.__name__: each for each in (*_WEB, pairs, lm, spans, cache, packing, memory, start, loader)
 }

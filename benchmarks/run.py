@@ -13,15 +13,16 @@ import huggingface_hub
 import matplotlib.figure
 from absl import app, flags
 
-from benchmarks import data, rows
+from benchmarks import data, rows, web_data
 from benchmarks.rows import Row
 
 _CORPORA = flags.DEFINE_string("corpora", None, "The folder of the corpora.", required=True)
-_WORK = flags.DEFINE_string("work", "build/benchmarks", "A folder for about 5 GB of files.")
+_WEB = flags.DEFINE_string("web", None, "A folder of JSON Lines corpora.", required=True)
+_WORK = flags.DEFINE_string("work", "build/benchmarks", "A folder for about 16 GB of files.")
 _PEERS = flags.DEFINE_string("peers", "build/peers", "The peers' environment. Made if absent.")
 _ONLY = flags.DEFINE_list("only", list(rows.GROUPS), "The groups of rows to run.")
 _CHART = flags.DEFINE_string("chart", "build/benchmarks.svg", "Where to draw the chart.")
-_PEER_SIDES = ("seqio", "grain", "huggingface")
+_PEER_SIDES = ("seqio", "grain", "huggingface", "zephon")
 
 
 def _peer_python() -> Path:
@@ -30,15 +31,19 @@ def _peer_python() -> Path:
         install = [str(python), "-m", "pip", "install", "--quiet"]
         subprocess.run([sys.executable, "-m", "venv", str(folder)], check=True)
         subprocess.run([*install, "-r", str(Path(__file__).with_name("peers.txt"))], check=True)
-        subprocess.run([*install, "--no-deps", "trl==1.20.0"], check=True)
+        subprocess.run([*install, f"{Path(__file__).parents[1]}[huggingface]"], check=True)
     return python
 
 
 @functools.cache
 def _measure(side: str, *arguments: str, run: int = 0) -> Any:
-    """Runs one measurement in a process of its own, once for each value of `run`."""
+    """Runs one measurement in a process of its own, once for each value of `run`.
+
+    A side whose name ends in `@peers` runs in the peers' environment.
+    """
+    side, _, where = side.partition("@")
     work = Path(_WORK.value).absolute()
-    python = _peer_python() if side in _PEER_SIDES else sys.executable
+    python = _peer_python() if where or side in _PEER_SIDES else sys.executable
     command = [str(python), "-m", f"benchmarks.side_{side}", str(work), *arguments]
     environment = os.environ | {"TEXTMIX_HOME": str(work / "home"), "TF_CPP_MIN_LOG_LEVEL": "3"}
     root = Path(__file__).parents[1]
@@ -66,7 +71,7 @@ def _draw(found: Sequence[Row], path: Path) -> None:
         return
     figure = matplotlib.figure.Figure(figsize=(7, 0.28 * len(bars) + 0.8), layout="constrained")
     axes, colours = figure.subplots(), {"textmix": "#1f6feb", "limit": "#d0d7de"}
-    labels = [f"{name}: {'sentencepiece alone' if who == 'limit' else who}" for name, who in bars]
+    labels = [f"{name}: {'the tokenizer alone' if who == 'limit' else who}" for name, who in bars]
     drawn = axes.barh(
         labels, list(bars.values()), color=[colours.get(w, "#8c959f") for _, w in bars]
     )
@@ -83,6 +88,7 @@ def _draw(found: Sequence[Row], path: Path) -> None:
 def main(_: Sequence[str]) -> None:
     model = huggingface_hub.hf_hub_download("google-t5/t5-small", "spiece.model")
     data.prepare(Path(_CORPORA.value), Path(_WORK.value), Path(model))
+    web_data.prepare(Path(_CORPORA.value), Path(_WEB.value), Path(_WORK.value))
     print("| Row | textmix | Against | Ratio | Target | Met |\n|---|---|---|---|---|---|")
     found = []
     for group in _ONLY.value:

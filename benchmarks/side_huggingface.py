@@ -1,6 +1,8 @@
 """Hugging Face's measurements: `datasets`, a batched tokenizer, and TRL's `pack_dataset`."""
 
 import itertools
+import os
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ import sentencepiece
 import transformers
 from trl.data_utils import pack_dataset
 
-from benchmarks import data, timing
+from benchmarks import data, timing, web_data
 
 _LENGTH = data.LM_LENGTHS["targets"]
 datasets.disable_caching()
@@ -58,6 +60,22 @@ def cached_lm(work: Path) -> float:
     datasets.concatenate_datasets([once] * data.COPIES).save_to_disk(work / "huggingface_cache")
     tokens = datasets.load_from_disk(work / "huggingface_cache")
     return timing.speed((_epoch(tokens, seed) for seed in itertools.count()), int)
+
+
+def chat(work: Path) -> float:
+    """Times one whole epoch, with one process or one for each core. It makes no loss mask."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(web_data.CHAT_MODEL)
+    chats = datasets.Dataset.from_json(str(work / "chats.jsonl"), cache_dir=str(work / "datasets"))
+
+    def tokenize(batch: dict[str, Any]) -> dict[str, Any]:
+        return {"input_ids": tokenizer.apply_chat_template(batch["messages"])["input_ids"]}
+
+    def speed(processes: int | None) -> float:
+        start = time.perf_counter()
+        tokens = chats.map(tokenize, batched=True, remove_columns="messages", num_proc=processes)
+        return _epoch(tokens, 0) / (time.perf_counter() - start) / 1e6
+
+    return max(map(speed, [len(os.sched_getaffinity(0)), None]))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """textmix's measurements of speed and padding."""
 
+import importlib
 import json
 import math
 import shutil
@@ -56,6 +57,12 @@ def cached_pairs(work: Path) -> float:
     return timing.speed(batches(name, data.PAIR_LENGTHS, use_cached=True))
 
 
+def cached_pairs_loader(work: Path) -> float:
+    name = cached(work, definitions.pairs(textmix, work, data.COPIES))
+    with textmix.Loader(name, **options(data.PAIR_LENGTHS, use_cached=True)) as loader:
+        return timing.speed(loader)
+
+
 def cached_lm(work: Path) -> float:
     name = cached(work, definitions.wiki(textmix, work, copies=data.COPIES))
     return timing.speed(batches(name, data.LM_LENGTHS, use_cached=True))
@@ -78,7 +85,8 @@ def _over_bound(name: str, lengths: dict[str, int]) -> float:
     tokens = np.zeros(len(lengths))
     for _, batch in zip(range(count), batches(name, lengths), strict=False):
         tokens += [np.count_nonzero(v) for k, v in sorted(batch.items()) if "segment_ids" in k]
-    return count * data.BATCH_SIZE / math.ceil(tokens.max() / lengths["targets"])
+    room = [lengths[key] for key in sorted(lengths, reverse=True)]  # The decoder's comes first.
+    return count * data.BATCH_SIZE / math.ceil((tokens / room).max())
 
 
 def packing(work: Path) -> dict[str, float]:
@@ -86,7 +94,8 @@ def packing(work: Path) -> dict[str, float]:
     found = {f"lm {size}": _over_bound(wiki, {"targets": size}) for size in (512, 2048)}
     for size in (128, 256, 512):
         found[f"pairs {size}"] = _over_bound(mixture, {"inputs": size, "targets": size})
-    return found
+    demo = importlib.import_module("textmix_tasks.demo")
+    return found | {"demo_mix": _over_bound("demo_mix", demo.SEQUENCE_LENGTH)}
 
 
 def first_batch(work: Path, tasks: str, use_cached: str = "") -> float:

@@ -1,7 +1,10 @@
 """How every library is timed, and how a measuring process reports."""
 
 import json
+import os
+import re
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -43,7 +46,23 @@ def seconds(action: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def run_python(folder: Path, script: str) -> None:
+    subprocess.run([sys.executable, script], cwd=folder, check=True, capture_output=True)
+
+
 def serve(measurements: Mapping[str, Any]) -> None:
     """Runs the measurement that the arguments name, and prints its result as JSON."""
     work, name, *arguments = sys.argv[1:]
     print("\n" + json.dumps(measurements[name](Path(work), *arguments)), flush=True)
+
+
+def private_megabytes(process: int | str = "self") -> float:
+    """Returns the memory of a process that no file on a disk backs. It needs Linux."""
+    found = re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", Path(f"/proc/{process}/status").read_text())
+    return sum(map(int, found)) / 1024
+
+
+def usage(process: int | str = "self") -> list[int]:
+    """Returns the megabytes, threads and open files of a process."""
+    counts = [len(os.listdir(f"/proc/{process}/{kind}")) for kind in ("task", "fd")]
+    return [round(private_megabytes(process)), *counts]

@@ -5,6 +5,7 @@
 
 import collections
 import copy
+import datetime
 import functools
 import importlib.util
 import json
@@ -25,7 +26,7 @@ SOURCES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja")
 MODELS = [name for name in SOURCES if not name.endswith("_training")]
 # The models' own tokenizers cannot all be downloaded, so SmolLM2's gets all their markers.
 MARKER = r"<[|｜][^<>\s'\"{}]+>|<\w+\|>|\[/?[A-Z_]{3,}\]|</?s>|<(?:start|end)_of_\w+>|<[be]os>"
-NOW = "2025-01-01"
+NOW = datetime.date.today().isoformat()  # transformers gives templates no other date.
 
 
 def say(role, content, **more):
@@ -106,10 +107,7 @@ def _forms(messages):
 
 def theirs(name, messages, tools):
     """Returns transformers' ids and mask, for the first form that the template shows in full."""
-    import datetime
-
-    now = datetime.datetime.fromisoformat(NOW).strftime
-    options = {"tools": tools, "chat_template": SOURCES[name], "strftime_now": now}
+    options = {"tools": tools, "chat_template": SOURCES[name]}
     needed = [m["content"] for m in messages if "tool_calls" not in m]
     cities = [c["function"]["arguments"]["city"] for m in messages for c in m.get("tool_calls", ())]
     for form in _forms(messages):
@@ -181,6 +179,8 @@ def mask_verdict(own, twin):
         return "the marks include the generation prompt, or a part of it"
     if all(b in a for a, b in pairs):
         return "the marks leave out something that the model generates"
+    if all(b.startswith(a) for a, b in pairs):
+        return "the marks include an EOS after the turn's end marker"
     return "another difference"
 
 

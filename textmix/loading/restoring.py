@@ -69,7 +69,12 @@ def merged(states: Any) -> Saved:
 
 def _chunk_counts(run: Run, version: int) -> list[int]:
     memos = [memo for key, memo in run.request.host.memo.items() if key[0] == version]  # type: ignore[index]
-    return [len(each.chunks) for each in list(memos[0].values()) if isinstance(each, Listing)]
+    listed = [
+        each
+        for key, each in list(memos[0].items())
+        if isinstance(each, Listing) and key[1] == "listing"
+    ]
+    return [len(each.chunks) for each in listed]
 
 
 def _replays_to(run: Run, saved: Saved) -> bool:

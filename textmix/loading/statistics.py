@@ -14,14 +14,14 @@ _DROPPED = (Count.FILTERED, Count.MALFORMED, Count.OVERLONG)
 def _of_task(by_lane: np.ndarray, size: int | None, lanes: int) -> dict[str, Any]:
     total = by_lane.sum(axis=0).tolist()
     passes = by_lane[:, Count.PASSES]
-    epochs = by_lane[:, Count.READ] * lanes / size if size else passes
+    read, size = (by_lane[:, Count.READ] * lanes, size) if size else (passes, 1)
     known = total[Count.READ] or not total[Count.EXAMPLES]
     dropped = {kind.name.lower(): total[kind] for kind in _DROPPED}
     return {
         "examples": total[Count.EXAMPLES],
         "tokens": total[Count.TOKENS],
-        "epochs": float(epochs.sum() / len(epochs)) if known else None,
-        "max_epochs": float(np.maximum(epochs, passes).max()) if known else None,
+        "epochs": int(read.sum()) / (size * len(read)) if known else None,
+        "max_epochs": float(np.maximum(read / size, passes).max()) if known else None,
         "tokens_cut": total[Count.TOKENS_CUT],
         "examples_without_loss": total[Count.WITHOUT_LOSS],
         "examples_dropped": sum(dropped.values()),
