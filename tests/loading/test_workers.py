@@ -71,6 +71,16 @@ def test_a_batch_stays_whole_while_later_ones_reuse_the_shared_memory(mixture):
         assert all(array.flags.writeable for array in kept[0].values())
 
 
+@pytest.mark.parametrize("name", ["spiece.model", "tokenizer.json"])
+def test_a_loaded_tokenizer_reaches_the_workers(hub_file, name):
+    kind = textmix.SentencePieceVocabulary if "spiece" in name else textmix.HuggingFaceVocabulary
+    feature = textmix.Feature(kind(hub_file("google-t5/t5-small", name)), add_eos=False)
+    source = textmix.InMemoryDataSource({"train": [{"targets": "Some words."}]})
+    task = textmix.Task("t", source, {"targets": feature}, [textmix.preprocessors.tokenize])
+    with make(task) as plain, make(task, workers=1) as loader:
+        assert rows(plain, 2) == rows(loader, 2)
+
+
 def test_more_workers_than_lanes_is_refused(mixture):
     with pytest.raises(textmix.TextmixError, match=r"3 workers .* has 2\. Raise `lanes`"):
         make("both", lanes=2, workers=3)

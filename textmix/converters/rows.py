@@ -7,6 +7,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from textmix.converters import shifting
 from textmix.converters.base import FeatureConverter, Lengths
 from textmix.engine import columns, dtypes, specs, streams
@@ -68,13 +70,16 @@ class RowConverter(FeatureConverter):
     def _decoder(self, features: Row, chosen: Any = True) -> dict[str, Any]:
         segment_ids = features["targets_segment_ids"] if self._has_segments() else None
         targets, pad_id = features["targets"], self._pad_id("targets")
-        real = self._real(features, "targets")
+        if chosen is True and isinstance(segment_ids, np.ndarray):
+            chosen = segment_ids.clip(None, 1)  # In one pass, and of the weights' type.
+        else:
+            chosen = self._real(features, "targets") & chosen
         return {
             "decoder_target_tokens": targets,
             "decoder_input_tokens": shifting.decoder_inputs(
                 targets, segment_ids, self.bos_id, pad_id
             ),
-            "decoder_loss_weights": self._weights(features, "targets", real & chosen),
+            "decoder_loss_weights": self._weights(features, "targets", chosen),
             **self._side(features, "decoder", "targets"),
         }
 
@@ -154,7 +159,8 @@ class RowConverter(FeatureConverter):
 
         def steps(schema: Schema) -> list[Step]:
             is_split = self._packing and splits(self._packing)
-            found = shifting.continue_steps(schema, self.bos_id) if is_split else []
+            is_ours = not overrides(self, "_convert_example")
+            found = shifting.continue_steps(schema, self.bos_id, is_ours) if is_split else []
             return found + (shifting.single_bos_steps(schema, self.bos_id, fixed) if is_bos else [])
 
         return extending.extend(converted, steps)

@@ -9,6 +9,7 @@ import numpy as np
 
 from textmix.engine import columns, dtypes, segments, specs
 from textmix.engine.blocks import Block
+from textmix.engine.compiled import compiled
 from textmix.engine.dtypes import DType
 from textmix.engine.errors import TextmixError
 from textmix.engine.lazy import tf
@@ -39,22 +40,44 @@ def _shifted(values: Any, first: int) -> Any:
     return tf.ensure_shape(tf.concat([start, values], 0)[:-1], values.shape)
 
 
+@compiled
+def _shift_segments(
+    targets: np.ndarray, segment_ids: np.ndarray, firsts: np.ndarray, out: np.ndarray
+) -> None:
+    pad_id, bos_id = firsts[0], firsts[1]
+    for row in range(len(out)):
+        ids, tokens, inputs = segment_ids[row], targets[row], out[row]
+        inputs[0] = bos_id if ids[0] > 0 else pad_id
+        for at in range(len(ids) - 1):
+            first, before = bos_id if ids[at + 1] > 0 else pad_id, tokens[at]
+            inputs[at + 1] = before if ids[at + 1] == ids[at] else first
+
+
+@compiled
+def _repeats(targets: np.ndarray, inputs: np.ndarray, token: int) -> bool:
+    """Returns whether a token is both the input and the target anywhere."""
+    found = 0
+    for at in range(len(targets)):
+        found |= (targets[at] == token) & (inputs[at] == token)
+    return found > 0
+
+
 def decoder_inputs(targets: Any, segment_ids: Any, bos_id: int, pad_id: int = 0) -> Any:
     """Shifts targets one step. Each segment starts with BOS, and padding holds none."""
-    inputs = _shifted(targets, bos_id)
     if segment_ids is None:
-        return inputs
-    starts = segment_ids != _shifted(segment_ids, -1)
+        return _shifted(targets, bos_id)
     if isinstance(targets, np.ndarray):
-        found = np.flatnonzero(starts)
-        inputs.flat[found] = np.where(segment_ids.flat[found] > 0, bos_id, pad_id)
+        inputs, firsts = np.empty_like(targets), np.array([pad_id, bos_id]).astype(targets.dtype)
+        if inputs.size:
+            _shift_segments(targets, segment_ids, firsts, inputs)
         return inputs
+    inputs, starts = _shifted(targets, bos_id), segment_ids != _shifted(segment_ids, -1)
     shape = [-1] + [1] * (targets.shape.rank - 1)
     firsts = tf.cast(tf.where(segment_ids > 0, bos_id, pad_id), targets.dtype)
     return tf.where(tf.reshape(starts, shape), tf.reshape(firsts, shape), inputs)
 
 
-def continue_steps(schema: Schema, bos_id: int) -> list[Step]:
+def continue_steps(schema: Schema, bos_id: int, in_place: bool) -> list[Step]:
     """Returns the step that starts a later piece of a document with the token before, not BOS."""
     key = "decoder_input_tokens"
 
@@ -62,7 +85,8 @@ def continue_steps(schema: Schema, bos_id: int) -> list[Step]:
         later = block.segments[block.segments[:, segments.OFFSET] > 0]
         if not len(later):
             return block
-        inputs = columns.to_dense(block[key], schema.spec[key].shape).copy()
+        inputs = columns.to_dense(block[key], schema.spec[key].shape)
+        inputs = columns.writable(inputs) if in_place else inputs.copy()
         at = later[:, segments.ROW], later[:, segments.START]
         inputs[at] = np.where(inputs[at] == bos_id, later[:, segments.PREVIOUS], inputs[at])
         return block.with_features(block.features | {key: columns.from_dense(inputs)})
@@ -96,8 +120,9 @@ def single_bos_steps(schema: Schema, bos_id: int, fixed: Collection[str]) -> lis
 
     def run(block: Block) -> Block:
         targets, inputs = (columns.to_dense(block[key], shape) for key in tokens)
-        if not (doubled := (targets == bos_id) & (inputs == bos_id)).any():
+        if not _repeats(targets.ravel(), inputs.ravel(), bos_id):
             return block
+        doubled = (targets == bos_id) & (inputs == bos_id)
         ids = np.ones(targets.shape, np.int32)
         if "decoder_segment_ids" in spec:
             ids = columns.to_dense(block["decoder_segment_ids"], shape)

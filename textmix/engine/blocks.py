@@ -167,17 +167,31 @@ def _joined(entries: Sequence[np.ndarray], firsts: np.ndarray) -> np.ndarray:
     return joined
 
 
-def concatenate(blocks: Sequence[Block]) -> Block:
+def _firsts(blocks: Sequence[Block]) -> np.ndarray:
+    return columns.offsets_of(np.array([len(block) for block in blocks], np.int64))[:-1]
+
+
+def joined_tally(blocks: Sequence[Block]) -> np.ndarray:
+    """Returns the tally that `concatenate` would give."""
+    return _joined([block.tally for block in blocks], _firsts(blocks)) if blocks else NO_TALLY
+
+
+def concatenate(blocks: Sequence[Block], order: np.ndarray | None = None) -> Block:
+    """Joins blocks. With an `order`, it also permutes their examples, and copies each only once."""
     if len(blocks) == 1:
-        return blocks[0]
-    firsts = columns.offsets_of(np.array([len(block) for block in blocks]))[:-1]
-    tally = _joined([block.tally for block in blocks], firsts)
-    segments = _joined([block.segments for block in blocks], firsts)
+        return blocks[0] if order is None else blocks[0].permuted(order)
+    tally = joined_tally(blocks)
+    segments = _joined([block.segments for block in blocks], _firsts(blocks))
     filled = [block for block in blocks if len(block)] or blocks[:1]
     if len(filled) == 1:
-        return Block(filled[0].data, filled[0].meta, tally, segments)
-    data = pa.concat_arrays([block.data for block in filled])
-    return Block(data, np.concatenate([block.meta for block in filled]), tally, segments)
+        return concatenate([Block(filled[0].data, filled[0].meta, tally, segments)], order)
+    parts, meta = [block.data for block in filled], np.concatenate([b.meta for b in filled])
+    if order is None:
+        return Block(pa.concat_arrays(parts), meta, tally, segments)
+    slots = np.empty_like(order)
+    slots[order] = np.arange(len(order))
+    data = columns.gather(parts, None, slots)
+    return Block(data, meta, tally, segments).regrouped(data, order, slots)
 
 
 def totals(tally: np.ndarray, tasks: int) -> np.ndarray:

@@ -97,6 +97,17 @@ def to_dense(column: pa.Array, shape: Sequence[Any]) -> np.ndarray:
     return to_numpy(column).reshape(size, *shape)
 
 
+def writable(dense: np.ndarray) -> np.ndarray:
+    """Returns a result of `to_dense` for writing. Its column must be the caller's alone."""
+    buffer: Any = dense
+    while isinstance(buffer, np.ndarray):
+        buffer = buffer.base
+    if not getattr(buffer, "is_mutable", False) or not dense.flags.c_contiguous:
+        return dense.copy()
+    offset = dense.__array_interface__["data"][0] - buffer.address
+    return np.ndarray(dense.shape, dense.dtype, buffer, offset)
+
+
 def fields(struct: pa.Array) -> dict[str, pa.Array]:
     return {field.name: struct.field(index) for index, field in enumerate(struct.type)}
 
@@ -169,15 +180,20 @@ def take(column: pa.Array, indices: np.ndarray) -> pa.Array:
     return runs(column.values, starts, edges[indices + 1] - starts)
 
 
-def gather(parts: Sequence[pa.Array], rows_of: Sequence[np.ndarray], slots: np.ndarray) -> pa.Array:
-    """Takes rows from several columns. Laid end to end, they go to the places in `slots`."""
+def gather(
+    parts: Sequence[pa.Array], rows_of: Sequence[np.ndarray] | None, slots: np.ndarray
+) -> pa.Array:
+    """Takes some or all rows of several columns. Laid end to end, they go to the `slots`."""
     if pa.types.is_struct(parts[0].type):
         keys = [field.name for field in parts[0].type]
         found = {key: gather([part.field(key) for part in parts], rows_of, slots) for key in keys}
         return struct(found, len(slots))
-    if not _holds_numbers(parts[0]):
-        taken = [part.take(chosen) for part, chosen in zip(parts, rows_of, strict=True)]
-        return pa.concat_arrays(taken).take(np.argsort(slots))
+    if not _holds_numbers(parts[0]) or sum(map(len, map(values, parts))) < 4096 * len(parts):
+        taken = parts if rows_of is None else list(map(take, parts, rows_of))
+        order = np.empty_like(slots)
+        order[slots] = np.arange(len(slots))
+        return take(pa.concat_arrays(taken), order)
+    rows_of = rows_of or [np.arange(len(part)) for part in parts]
     pairs = list(zip(map(offsets, parts), rows_of, strict=True))
     starts = np.concatenate([edges[chosen] for edges, chosen in pairs])
     counts = np.concatenate([edges[chosen + 1] for edges, chosen in pairs]) - starts

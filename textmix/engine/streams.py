@@ -175,10 +175,10 @@ def resized(opener: Opener, share: float, max_rows: int = 1 << 30) -> Opener:
     """
 
     def stream(state: State) -> Stream:
-        within, size = state or (None, _FIRST_ROWS)
+        within, size = state or (None, min(_FIRST_ROWS, block_rows(share) // 8 + 1))
         cursor, most = Cursor(opener, within), min(block_rows(share), max_rows)
         size = min(most, size)
-        while count := cursor.fitting(size, max(1, int(BLOCK_BYTES * _scale(share))), _JOINED):
+        while count := cursor.fitting(size, max(1, BLOCK_BYTES * size // BLOCK_ROWS), _JOINED):
             size = min(most, size + size // 2 + 1)
             yield cursor.take(count), [cursor.state, size]
         yield from ((block, [after, size]) for block, after in cursor.ending())

@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,12 @@ T = TypeVar("T")
 _MAX_JOBS = 32  # Bounds a stream's buffers on a machine with many cores.
 _REMOTE_READS = 32  # How many requests to an object store may be under way.
 _PATIENCE = 0.05  # How many seconds a result may wait while further jobs are started.
+_THIS_THREAD = threading.local()
+
+
+def work_alone() -> None:
+    """Has this thread run its jobs itself, with none ahead, as other lanes keep all cores busy."""
+    _THIS_THREAD.is_alone = True
 
 
 def count() -> int:
@@ -64,6 +71,9 @@ def in_parallel(jobs: Iterable[tuple[Callable[[], T], Any]], depth: int) -> Iter
 
     A job must not wait for another job. An error in `jobs` is raised in its turn.
     """
+    if getattr(_THIS_THREAD, "is_alone", False):
+        yield from ((job(), tag) for job, tag in jobs)
+        return
     pool = _pool(count(), os.getpid())
     flying: collections.deque[tuple[Future[T], Any]] = collections.deque()
     waiting = iter(jobs)

@@ -13,7 +13,7 @@ from absl import logging
 from textmix import files
 from textmix.converters.base import FeatureConverter
 from textmix.definitions import base
-from textmix.engine import specs
+from textmix.engine import columns, specs
 from textmix.engine.errors import TextmixError, check_positive, choices
 from textmix.engine.requests import read_request
 from textmix.engine.shards import ShardInfo
@@ -210,7 +210,10 @@ class Loader:
             parts += [arrays] if arrays else []
             if lacking := count - (len(arrays[0]) if arrays else 0):
                 parts.append([array[:lacking] for array in layout.padding])
-        batch = specs.nested(layout.spec, map(np.concatenate, zip(*parts, strict=True)))
+        if len(parts) == 1 and alive and layout.is_new:
+            batch = specs.nested(layout.spec, map(columns.writable, parts[0]))
+        else:
+            batch = specs.nested(layout.spec, map(np.concatenate, zip(*parts, strict=True)))
         after = now._replace(step=step, lanes=lanes)
         if history.is_due_for_mark(step):
             history.mark(phase, step, self._states(after))

@@ -58,11 +58,12 @@ class Phase:
 
 
 class Layout(NamedTuple):
-    """What all lanes of a phase have in common."""
+    """What all lanes of a phase have in common. With `is_new`, packing made every array anew."""
 
     spec: specs.Spec
     padding: list[np.ndarray]
     untraceable: str | None
+    is_new: bool
 
 
 @dataclasses.dataclass(eq=False)
@@ -191,9 +192,10 @@ class Run:
             raise TextmixError(f"A Loader could not resume this run. {plan.nondeterminism[0]}")
         padding.check_fixed(schema := plan.schema)
         empty = padding.padding_rows(schema, self.rows_per_step(phase)).data
-        self._layouts[phase] = Layout(
-            schema.spec, specs.to_arrays(schema.spec, empty), plan.untraceable
-        )
+        converter = self.converter
+        is_new = not converter or (batches.is_ready_converter(converter) and converter.pack)
+        empty_arrays = specs.to_arrays(schema.spec, empty)
+        self._layouts[phase] = Layout(schema.spec, empty_arrays, plan.untraceable, is_new)
         self._spare = phase, plan, tracker
         for task in plan.tasks:
             if task in tracker.keys or plan.untraceable:

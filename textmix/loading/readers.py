@@ -25,9 +25,10 @@ class Readers:
                 f"`lanes` to {workers} times the number of hosts, or lower `workers`."
             )
         self._lanes = lanes
-        self._executor = ThreadPoolExecutor(
-            min(len(lanes), threads.count(), _MAX_THREADS), "textmix-lanes"
-        )
+        size = min(len(lanes), threads.count(), _MAX_THREADS)
+        is_crowded = size == threads.count() and len(lanes) >= 4 * size
+        start = threads.work_alone if is_crowded else None
+        self._executor = ThreadPoolExecutor(size, "textmix-lanes", start)
         self._workers = [LaneWorker(max(threads.count() // workers, 1)) for _ in range(workers)]
         self._process: int | None = None
         self._closed = False

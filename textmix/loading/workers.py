@@ -12,7 +12,7 @@ from absl import logging
 from textmix import files
 from textmix.cache import directories
 from textmix.definitions import base
-from textmix.engine import processes, shared_memory
+from textmix.engine import processes, shared_memory, threads
 from textmix.engine.errors import TextmixError
 from textmix.loading.phases import Phase, Run
 from textmix.loading.rows import LaneState, NoRowsYet, RowReader, Rows
@@ -58,6 +58,8 @@ def _serve(channel: processes.Channel) -> None:
     """Answers each request with a lane's next rows."""
     # The parent has judged the caches. Code that was sent here may have another fingerprint.
     directories.set_global_cache_dirs(directories.get_global_cache_dirs(), allow_stale=True)
+    if threads.count() == 1:
+        threads.work_alone()
     sender = shared_memory.Sender(channel.receive_descriptor())
     readers: dict[int, RowReader] = {}
     run: Any = None
@@ -78,8 +80,8 @@ def _serve(channel: processes.Channel) -> None:
 class _Process:
     """One life of a worker, and what it has been told."""
 
-    def __init__(self, threads: int):
-        self.worker = processes.Worker(_serve, environment={"TEXTMIX_THREADS": str(threads)})
+    def __init__(self, cores: int):
+        self.worker = processes.Worker(_serve, environment={"TEXTMIX_THREADS": str(cores)})
         self._receiver = shared_memory.Receiver()
         self.worker.send_descriptor(self._receiver.file.fileno())
         self._run: Run | None = None
@@ -115,9 +117,9 @@ class LaneWorker:
       executor: The one thread that may call `rows_after`.
     """
 
-    def __init__(self, threads: int):
+    def __init__(self, cores: int):
         self.executor = ThreadPoolExecutor(1, "textmix-worker")
-        self._threads, self._lock, self._closed = threads, threading.Lock(), False
+        self._cores, self._lock, self._closed = cores, threading.Lock(), False
         self._process: _Process | None = None
         self._deaths: collections.deque[float] = collections.deque(maxlen=_MAX_RESTARTS + 1)
 
@@ -125,7 +127,7 @@ class LaneWorker:
         with self._lock:
             if self._closed:
                 raise TextmixError("This Loader is closed. Make a new one.")
-            self._process = self._process or _Process(self._threads)
+            self._process = self._process or _Process(self._cores)
             return self._process
 
     def _drop(self) -> None:

@@ -94,7 +94,7 @@ def _affordable(members: Sequence[_Member], shares: np.ndarray, size: float) -> 
 
 def _merged(parts: list[Block], times: list[np.ndarray], end: float) -> Block:
     moments = np.concatenate(times)
-    block = blocks.concatenate(parts).permuted(np.argsort(moments, kind="stable"))
+    block = blocks.concatenate(parts, np.argsort(moments, kind="stable"))
     return block if end == np.inf else block.split(int(np.count_nonzero(moments < end)))[0]
 
 

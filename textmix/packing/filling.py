@@ -19,8 +19,8 @@ from textmix.packing.placing import Placement
 @compiled
 def _lay_out(
     rows: np.ndarray, sizes: np.ndarray, segment_ids: np.ndarray, positions: np.ndarray
-) -> np.ndarray:
-    """Numbers the pieces of each row and their tokens, and returns where each piece starts."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers the pieces of each row and their tokens. Returns where each starts, and rows end."""
     count, length = segment_ids.shape
     used, segments = np.zeros(count, np.int64), np.zeros(count, np.int32)
     targets = np.empty(len(rows), np.int64)
@@ -29,11 +29,14 @@ def _lay_out(
         start, stop = used[row], used[row] + sizes[piece]
         segments[row] += 1
         targets[piece], used[row] = row * length + start, stop
-        segment_ids[row, start:stop] = segments[row]
-        counting = positions[row, start:stop]
+        numbering, counting = segment_ids[row, start:stop], positions[row, start:stop]
+        number = segments[row]
         for position in range(len(counting)):
-            counting[position] = position
-    return targets
+            numbering[position], counting[position] = number, position
+    for row in range(count):
+        segment_ids[row, used[row] :] = 0
+        positions[row, used[row] :] = 0
+    return targets, used
 
 
 def filler(spec: specs.TensorSpec, role: PaddingSpec | None) -> object:
@@ -92,13 +95,20 @@ class Filler:
         return np.stack([columns.lengths(block[key]) for key in self.leaders], axis=1)
 
     def _filled(
-        self, key: str, column: pa.Array, placed: Placement, sizes: np.ndarray, targets: np.ndarray
+        self,
+        key: str,
+        column: pa.Array,
+        placed: Placement,
+        sizes: np.ndarray,
+        targets: np.ndarray,
+        used: np.ndarray,
     ) -> pa.Array:
         spec = self.schema.spec[key]
         length, *inner = spec.shape
         source = columns.to_dense(columns.values(column), tuple(inner))
         pad = filler(spec, self._schema.roles.get(key))
-        out = np.full((placed.count * length, *inner), pad, source.dtype)
+        out = np.empty((placed.count * length, *inner), source.dtype)
+        out.reshape(-1, length, *inner)[:, used.min() :] = pad
         starts = columns.offsets_of(columns.lengths(column))[placed.examples] + placed.skips
         columns.copy(source, starts, sizes, out, targets)
         return columns.from_dense(out.reshape(-1, length, *inner))
@@ -107,13 +117,14 @@ class Filler:
         count, found, noted = placed.count, {}, []
         for index, leader in enumerate(self.leaders):
             sizes = np.ascontiguousarray(placed.sizes[:, index])
-            segment_ids, positions = np.zeros((2, count, self._lengths[leader]), np.int32)
-            targets = _lay_out(np.ascontiguousarray(placed.rows), sizes, segment_ids, positions)
+            segment_ids, positions = np.empty((2, count, self._lengths[leader]), np.int32)
+            in_rows = np.ascontiguousarray(placed.rows)
+            targets, used = _lay_out(in_rows, sizes, segment_ids, positions)
             found[f"{leader}_segment_ids"] = columns.from_dense(segment_ids)
             found[f"{leader}_positions"] = columns.from_dense(positions)
             noted.append(_segments(block, leader, placed, sizes, targets % self._lengths[leader]))
             for key in (leader, *self._schema.followers(leader)):
-                found[key] = self._filled(key, block[key], placed, sizes, targets)
+                found[key] = self._filled(key, block[key], placed, sizes, targets, used)
         origins, owners = np.zeros(count, np.int64), np.zeros(len(block), np.int64)
         origins[placed.rows], owners[placed.examples] = placed.examples, placed.rows
         rows = block.regrouped(columns.struct(found, count), origins, owners)

@@ -73,7 +73,7 @@ class _Packer:
         # The rows do not depend on the windows. Those start small, for a quick first batch.
         size, most = (
             _FIRST_BYTES,
-            max(_FIRST_BYTES, int(2 * streams.BLOCK_BYTES * min(1, 8 * share))),
+            max(_FIRST_BYTES, int(2 * streams.BLOCK_BYTES * min(1, 4 * share))),
         )
         while count := cursor.fitting(max(size >> 10, 4096), size):
             size = max(size, min(2 * size, most))
@@ -88,7 +88,7 @@ class _Packer:
                 piece = int(np.searchsorted(placed.rows, placed.count - 1))
                 done, after = int(placed.examples[piece]), int(placed.skips[piece])
                 placed, skip = placed.before(piece), after
-            tally = cursor.take(done).tally if done else block.tally[:0]
+            tally = blocks.joined_tally(cursor.parts(done))
             block = dataclasses.replace(block, tally=tally)
             yield functools.partial(self._fill, block, placed), _Position(cursor.state, skip)
 

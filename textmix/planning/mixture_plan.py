@@ -191,7 +191,8 @@ def mixture_plan(
         mixture._stop_on_empty,
     )
     if request.order.version > 1 and request.shard.num_shards > 4:
-        schedule = dataclasses.replace(schedule, windows=(128, 4096))
+        largest = min(max(32768 // request.shard.num_shards, 1024), 4096)
+        schedule = dataclasses.replace(schedule, windows=(128, largest))
     if (start := getattr(request.host.tracker, "start", None)) and start.number:
         seed = request.order_seed("phase", mixture.name, start.number)
         schedule = dataclasses.replace(

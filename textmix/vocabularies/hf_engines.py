@@ -1,7 +1,8 @@
 """Encodes with a `tokenizer.json` through whichever library is installed, with the same ids.
 
-Version 1 of `tokenizers` is fast itself. Beside transformers only version 0.2x installs, which is
-some 30 times slower. There `fastokens` encodes, once it has matched `tokenizers` on hard texts.
+`tokenizers` is the reference. Beside transformers only its version 0.2x installs, which is some 30
+times slower than version 1. `fastokens` is faster than both, and encodes a BPE model's large blocks
+once it has matched `tokenizers` on hard texts.
 """
 
 import contextlib
@@ -74,9 +75,8 @@ class Engine:
         return long_texts.encode(texts, rows)
 
     def _block_encoder(self, size: int) -> EncodeRows:
-        if not self._is_old:
-            return self._batch
-        return (self._faster() if speed.wants_fast_encoder(size) else None) or self.rows
+        faster = self._faster() if speed.wants_fast_encoder(size) else None
+        return faster or (self.rows if self._is_old else self._batch)
 
     def _batch(self, texts: list[str]) -> list[np.ndarray]:
         with _ONE_THREAD.hold():
@@ -113,7 +113,7 @@ class Engine:
             if all(map(np.array_equal, rows_or_reference(probe), self.rows(probe))):
                 return rows_or_reference
             reason = "it gives other ids"
-        except (ValueError, RuntimeError) as error:
+        except (ImportError, ValueError, RuntimeError) as error:
             reason = str(error)
         logging.info("Tokenizing without fastokens, which is slower: %s", reason)
         return None

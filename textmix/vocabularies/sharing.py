@@ -23,4 +23,9 @@ class SharedModel:
             return model
 
     def __reduce__(self) -> tuple:
-        return type(self).load, self._content
+        return _load, (type(self), *self._content)
+
+
+def _load(kind: type[SharedModel], *content: Hashable) -> SharedModel:
+    """cloudpickle would send the class method itself by value, with this module's lock."""
+    return kind.load(*content)
