@@ -37,7 +37,7 @@ def count() -> int:
 
 def lookahead(share: float) -> int:
     """Returns how many jobs a stream with this share of all the work keeps in flight."""
-    return max(1, min(math.ceil(2 * count() * share), _MAX_JOBS))
+    return max(1, min(math.ceil(count() * share), _MAX_JOBS))
 
 
 @functools.cache
