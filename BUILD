@@ -13,6 +13,7 @@ py_library(
     imports = ["."],
     deps = [
         "@pip//absl_py",
+        "@pip//backports_zstd",
         "@pip//cloudpickle",
         "@pip//filelock",
         "@pip//fsspec",

@@ -2,13 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-torch test-lowest lint benchmark
 
 demo: $(VENV)/.library
 	$(BIN)/textmix demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+test-torch: $(VENV)/torch/.ready
+	$(VENV)/torch/bin/pytest -q -n 2 --dist worksteal tests/torch \
+		tests/preprocessors/test_chat_templates.py tests/vocabularies/test_huggingface.py
+
+test-lowest: $(VENV)/lowest/.ready
+	$(VENV)/lowest/bin/python tests/lowest_versions.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -17,7 +24,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.run --corpora=$(CORPORA)
+	$(BIN)/python -m benchmarks.run --corpora=$(CORPORA) --web=$(WEB)
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -29,4 +36,17 @@ $(VENV)/.library: pyproject.toml | $(BIN)/uv
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable ".[dev]"
+	touch $@
+
+# transformers needs an older `tokenizers` than the other tests have.
+$(VENV)/torch/.ready: pyproject.toml | $(BIN)/uv
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable ".[huggingface]" \
+		accelerate hypothesis pytest pytest-xdist torchdata transformers trl==1.20.0
+	touch $@
+
+$(VENV)/lowest/.ready: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --resolution lowest-direct --editable .
 	touch $@

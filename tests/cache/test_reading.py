@@ -278,3 +278,15 @@ def test_places_are_right_when_jobs_start_inside_a_file(tmp_path, cache, monkeyp
         rows, segments = next(loader)["targets"], loader.explain()
         texts = [BYTES.decode(rows[each.row, each.start : each.stop]) for each in segments]
         assert texts == [f"line {each.line}" for each in segments] and len(texts) == 400
+
+
+@pytest.mark.parametrize(("value", "warns"), [(12345.67, True), (12345, False)])
+def test_a_format_1_cache_that_may_hold_rounded_numbers_says_so(cache, caplog, value, warns):
+    source = textmix.InMemoryDataSource({"train": [{"a": value}]})
+    steps = [preprocessors.template(targets="{a}"), preprocessors.tokenize, *MARK]
+    task = textmix.Task("t", source, {"targets": textmix.Feature(textmix.ByteVocabulary())}, steps)
+    cache_task(task, cache)
+    path = cache / "t/manifest.json"
+    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 1'))
+    get_dataset(task, use_cached=True)
+    assert ("textmix cache --overwrite" in caplog.text) == warns

@@ -248,6 +248,19 @@ def test_stats_count_exactly_what_the_batches_held():
 
 
 @pytest.mark.parametrize("use_cached", [False, True])
+def test_a_steered_state_of_format_2_still_continues_seeks_and_traces(use_cached):
+    textmix.set_global_cache_dirs([formats.FOLDER / "cache_v2"])
+    folder = formats.FOLDER / "state_v2" / ("cached" if use_cached else "on_the_fly")
+    (each := formats.loader(formats.register(), use_cached)).restore(folder)
+    expected = json.loads((folder / "next.json").read_text())
+    assert [plain(batch) for batch in itertools.islice(each, 2)] == expected["batches"]
+    assert [segment.line for segment in each.explain()] == expected["lines"]
+    assert released(each.stats()) == released(expected["stats"])
+    each.seek(99)
+    assert plain(next(each)) == expected["before the change"]
+
+
+@pytest.mark.parametrize("use_cached", [False, True])
 def test_a_state_of_format_1_still_continues_exactly(use_cached):
     textmix.set_global_cache_dirs([formats.FOLDER / "cache_v1"])
     folder = formats.FOLDER / "state_v1" / ("cached" if use_cached else "on_the_fly")

@@ -4,10 +4,12 @@ import collections
 import gzip
 import itertools
 import random
+import threading
 
 import fsspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 from hypothesis import given, settings
@@ -320,3 +322,26 @@ def test_inspect_and_the_log_warn_of_files_that_suit_the_lanes_badly(
     assert [warning["kind"] for warning in found] == [kind] * bool(kind)
     make(each, lanes=8)
     assert caplog.text.count("more files of about equal size") == bool(kind)
+
+
+def test_each_parquet_footer_is_read_once_and_in_parallel(store):
+    for number in range(300):
+        pq.write_table(pa.table({"targets": [[number + 2]]}), out := pa.BufferOutputStream())
+        store.objects[f"data/{number}.parquet"] = out.getvalue().to_pybytes()
+    waiting = threading.Barrier(2, timeout=60)
+    meetings = iter([waiting.wait] * 2)  # The first two reads each wait until the other has come.
+
+    def meet(request):
+        if request.key.endswith(".parquet"):
+            next(meetings, int)()
+
+    store.fault = meet
+    source = textmix.ParquetDataSource({"train": f"{store.roots['s3']}/data/*"})
+    vocabulary = textmix.PassThroughVocabulary(400)
+    features = {"targets": textmix.Feature(vocabulary, add_eos=False, dtype=np.int64)}
+    textmix.Loader(
+        textmix.Task("t", source, features), sequence_length={"targets": 4}, batch_size=8, lanes=8
+    )
+    reads = collections.Counter(r.key for r in store.requests if r.key.endswith(".parquet"))
+    assert not waiting.broken and len(reads) == 300
+    assert reads.total() <= 300 + 16  # The fingerprint samples 16 of the files.

@@ -1,5 +1,6 @@
 """TFDS datasets, from real builders that are prepared in a temporary folder."""
 
+import json
 import socket
 
 import numpy as np
@@ -269,3 +270,23 @@ def test_a_shard_that_lost_records_or_is_gone_is_an_error(tmp_path, read):
     shard.unlink()
     with pytest.raises(TextmixError, match="00001 is missing"):
         read(source)
+
+
+TASK = """
+import textmix
+
+source = textmix.TfdsDataSource("source_plain", "nowhere", ["train"], read_only=True)
+steps = [textmix.preprocessors.template(targets="{text}"), textmix.preprocessors.tokenize]
+features = {"targets": textmix.Feature(textmix.ByteVocabulary())}
+textmix.TaskRegistry.add("t", source, features, [*steps, textmix.CacheDatasetPlaceholder()])
+"""
+
+
+def test_beams_workers_get_the_launchers_data_directory(folder, tmp_path, python, by_tfds):
+    pytest.importorskip("apache_beam")
+    (tmp_path / "my_tasks.py").write_text(TASK)
+    options = "--runner=FnApiRunner,--direct_running_mode=multi_processing,--direct_num_workers=1"
+    flags = ["--module_import=my_tasks", "--output_cache_dir=cache", f"--tfds_data_dir={folder}"]
+    python("-m", "textmix", "cache", *flags, f"--pipeline_options={options}")
+    manifest = json.loads((tmp_path / "cache/t/manifest.json").read_text())
+    assert manifest["splits"]["train"]["stats"]["examples"] == len(by_tfds("source_plain")[1])

@@ -37,12 +37,14 @@ def _value_bytes(kind: pa.DataType) -> int:
     return int(pa.types.is_large_binary(kind))
 
 
-@intrinsic
-def _pointer(_: Any, address: Any) -> Any:
+def _as_pointer(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
 
     return numba.types.voidptr(address), generate
+
+
+_pointer: Any = intrinsic(_as_pointer)
 
 
 @compiled

@@ -28,7 +28,8 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 
 def unpacked(packed: Iterable[bytes], compression: str, size: int) -> Iterator[bytes]:
     """Yields the content, `size` bytes at a time. Zero bytes after a stream are padding."""
-    stream, is_first, held, room = None, True, [], size
+    stream: Any = None
+    is_first, held, room = True, [], size
     for data in (part[at : at + _FED_BYTES] for part in packed for at in _starts(part)):
         while stream or (data := data if is_first else data.lstrip(b"\0")):
             stream, is_first = stream or _DECOMPRESSORS[compression](), False

@@ -67,7 +67,7 @@ def _plain(value: Any, seen: dict[int, Any], depth: int = 0) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return inner(value.tolist())
     if inspect.isroutine(value):
-        source = getattr(value, "__qualname__", type(value).__qualname__)
+        source = str(getattr(value, "__qualname__", type(value).__qualname__))
         with contextlib.suppress(OSError, TypeError):
             source = inspect.getsource(value)
         with rules.using_rules(rules.LATEST_RULES):

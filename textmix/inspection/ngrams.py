@@ -7,7 +7,7 @@ wherever its letters come again from the start of a word to the end of one. So "
 
 import functools
 import unicodedata
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -51,7 +51,7 @@ def _fold(text: np.ndarray, folding: _Folding, out: np.ndarray) -> int:
     offsets, letters, alone = folding
     size, position, flag = 0, 0, _STARTS_WORD
     while position < len(text):
-        point = np.int64(text[position])
+        point: Any = np.int64(text[position])
         position += 1
         if point >= 0x80:
             more = 3 if point >= 0xF0 else 2 if point >= 0xE0 else 1

@@ -112,7 +112,7 @@ class Renderer:
             if name not in tokens
         }
         named = {name: token for name, token in tokens.items() if token is not None}
-        self._variables = {"strftime_now": now.strftime, "documents": None}
+        self._variables: dict[str, Any] = {"strftime_now": now.strftime, "documents": None}
         self._variables |= {**unknown, **named, **kwargs}
 
     def __call__(
