@@ -1,10 +1,12 @@
 """Writes docs/api.md from the public names, their signatures and their docstrings."""
 
 import enum
-import importlib
+import importlib.util
 import inspect
 import re
+import sys
 from pathlib import Path
+from unittest import mock
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 MODULES = ["", ".preprocessors", ".batching", ".metrics", ".testing", ".utils", ".seqio"]
@@ -50,8 +52,18 @@ def _members(kind, described):
         yield f"- `{name}{call}`" + (f": {' '.join(summary.split())}" if summary else "")
 
 
+def _torch_module():
+    """Loads `textmix.torch` for its signatures, with a stand-in for PyTorch, which is optional."""
+    spec = importlib.util.find_spec("textmix.torch")
+    module, torch = importlib.util.module_from_spec(spec), mock.MagicMock()
+    torch.utils.data.IterableDataset = object
+    with mock.patch.dict(sys.modules, torch=torch):
+        spec.loader.exec_module(module)
+    return module
+
+
 def render():
-    modules = [importlib.import_module(f"textmix{name}") for name in MODULES]
+    modules = [*(importlib.import_module(f"textmix{name}") for name in MODULES), _torch_module()]
     described = {v for m in modules for n in m.__all__ if inspect.isclass(v := getattr(m, n))}
     lines, seen = ["# API reference", "", "Generated from the docstrings."], set()
     for module in modules:

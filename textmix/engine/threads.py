@@ -60,8 +60,21 @@ def read_depth(share: float, remote: bool) -> int:
     return max(lookahead(share), math.ceil(_REMOTE_READS * share) if remote else 1)
 
 
+class _Deferred(Future[T]):
+    """A job that the thread which asks for its result runs itself."""
+
+    def __init__(self, job: Callable[[], T]):
+        super().__init__()
+        self._job = job
+
+    def result(self, timeout: float | None = None) -> T:
+        return self._job()
+
+
 def read_ahead(job: Callable[[], T], remote: bool) -> Future[T]:
     """Starts a job that reads. Such jobs wait for storage, so they have threads of their own."""
+    if getattr(_THIS_THREAD, "is_alone", False) and not remote:
+        return _Deferred(job)
     size = max(count(), _REMOTE_READS) if remote else count()
     return _submit(_pool(size, os.getpid(), "reads"), job)
 

@@ -53,7 +53,7 @@ class Table:
             before = 0
             for parsed in self._parsed(first, stop):
                 yield lines.piece_of(parsed, before, self.bad, where)
-                before += parsed.span
+                before += parsed.line_count
 
         return Chunk(lambda: lines.filled(pieces()), size, where, group=self.text.file.path)
 
@@ -72,7 +72,7 @@ class Table:
         before = self._lines_before(first)
         for block in filter(None, blocks):
             parsed = self._parse(block, layout, layout.skip - before)
-            before += parsed.span
+            before += parsed.line_count
             yield parsed
 
     def _parse(self, block: bytes, layout: Layout, skip: int) -> lines.Parsed:

@@ -32,13 +32,13 @@ class Parsed(NamedTuple):
       data: The good records.
       lines: The line on which each of them starts.
       faults: What is wrong with each bad record, by its line.
-      span: The number of lines in the block.
+      line_count: The number of lines in the block.
     """
 
     data: pa.Array
     lines: np.ndarray
     faults: Mapping[int, str]
-    span: int
+    line_count: int
 
 
 def _count_lines(data: bytes) -> int:

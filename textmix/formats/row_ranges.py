@@ -49,18 +49,18 @@ def clipped(batches: Iterable[Any], start: int, stop: int) -> Iterator[Any]:
 
 
 def within(parts: Iterable[RowRange], start: int, stop: int) -> Iterator[RowRange]:
-    """Yields the rows `start:stop` of a file, from its spans, whose counts are known."""
+    """Yields the rows `start:stop` of a file, from its ranges, whose counts are known."""
 
-    def read(span: RowRange, low: int, high: int) -> Iterator[Any]:
-        return clipped(span.read(), low - span.first, high - span.first)
+    def read(part: RowRange, low: int, high: int) -> Iterator[Any]:
+        return clipped(part.read(), low - part.first, high - part.first)
 
-    for span in parts:
-        count = span.count or 0
-        low, high = max(start, span.first), min(stop, span.first + count)
+    for part in parts:
+        count = part.count or 0
+        low, high = max(start, part.first), min(stop, part.first + count)
         if low >= high:
             continue
-        size, reader = span.size * (high - low) // count, functools.partial(read, span, low, high)
-        yield span if high - low == count else RowRange(span.path, reader, size, low, high - low)
+        size, reader = part.size * (high - low) // count, functools.partial(read, part, low, high)
+        yield part if high - low == count else RowRange(part.path, reader, size, low, high - low)
 
 
 def check_count(path: str, found: int, stated: int | None) -> None:
@@ -81,23 +81,23 @@ def counted(read: Callable[[], Iterator[Any]], path: str, stated: int | None) ->
 
 
 def chunk(
-    span: RowRange, decode: Decoder, bad: BadRecords, unit: str, shift: Callable[[], int] = int
+    part: RowRange, decode: Decoder, bad: BadRecords, unit: str, shift: Callable[[], int] = int
 ) -> Chunk:
-    """Returns a span's chunk. `shift` adds to `span.first` what only a scan can tell."""
+    """Returns a range's chunk. `shift` adds to `part.first` what only a scan can tell."""
 
     def where(row: int) -> Location:
-        return Location(span.path, span.first + shift() + row + 1, unit)
+        return Location(part.path, part.first + shift() + row + 1, unit)
 
     def read() -> Iterator[Piece]:
         before = 0
-        for rows in span.read():
+        for rows in part.read():
             column, faults = decode(rows)
             skipped = bad.handle({before + row: fault for row, fault in faults.items()}, where)
             kept = before + np.delete(np.arange(len(rows)), list(faults))
             before += len(rows)
-            for part in tables.cut(column):
-                yield Piece(part, skipped, kept[: len(part)])
-                skipped, kept = 0, kept[len(part) :]
+            for data in tables.cut(column):
+                yield Piece(data, skipped, kept[: len(data)])
+                skipped, kept = 0, kept[len(data) :]
 
-    count = None if bad.skips else span.count
-    return Chunk(read, span.size, where, count, span.path, spooled=span.spooled)
+    count = None if bad.skips else part.count
+    return Chunk(read, part.size, where, count, part.path, spooled=part.spooled)

@@ -14,37 +14,19 @@ from textmix import files
 from textmix.converters.base import FeatureConverter
 from textmix.definitions import base
 from textmix.engine import columns, specs
-from textmix.engine.errors import TextmixError, check_positive, choices
+from textmix.engine.errors import TextmixError, check_positive
 from textmix.engine.requests import read_request
 from textmix.engine.shards import ShardInfo
 from textmix.engine.streams import STATE_VERSION
-from textmix.loading import restoring, settings, states, statistics
+from textmix.loading import arguments, restoring, settings, states, statistics
 from textmix.loading.history import History, States
 from textmix.loading.lanes import Feed, Lane
 from textmix.loading.phases import Phase, Run
 from textmix.loading.readers import Readers
 from textmix.loading.rows import NoRowsYet
 from textmix.loading.tracing import Segment
-from textmix.providers.mixture import Mixture, checked_rate
+from textmix.providers.mixture import Mixture
 from textmix.providers.task import Task
-
-
-def _check_layout(batch_size: int, lanes: int, hosts: int) -> None:
-    def divisors(number: int) -> list[int]:
-        return [each for each in range(1, number + 1) if number % each == 0]
-
-    check_positive("batch_size", batch_size)
-    check_positive("lanes", lanes)
-    if lanes % hosts:
-        raise TextmixError(
-            f"{hosts} hosts cannot share {lanes} lanes evenly. The host counts that fit are "
-            f"{divisors(lanes)}."
-        )
-    if batch_size % lanes:
-        raise TextmixError(
-            f"{lanes} lanes cannot share a batch of {batch_size} evenly. The counts of lanes, or "
-            f"of hosts, that fit are {divisors(batch_size)}."
-        )
 
 
 class _Position(NamedTuple):
@@ -108,7 +90,7 @@ class Loader:
         request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
         host = request.shard
         total = host.num_shards if lanes is None else lanes
-        _check_layout(batch_size, total, host.num_shards)
+        arguments.check_layout(batch_size, total, host.num_shards)
         each = total // host.num_shards
         self._own, self._any_host = range(host.index * each, (host.index + 1) * each), any_host
         # To find the end of a finite run alone, a host needs the others' lanes too.
@@ -272,7 +254,7 @@ class Loader:
         self._readers.check()
         with self._lock:
             history, step = self._now.history, self._now.step
-            checked = _checked_rates(rates, history.run.provider)
+            checked = arguments.checked_rates(rates, history.run.provider)
             history.mark(self._now.phase, step, self._states(self._now))
             if not history.run.numbered:
                 logging.warning("Reading the run again from step 0, as its state has format 1.")
@@ -320,7 +302,7 @@ class Loader:
         lengths may differ. Each task continues where it was, and a new one starts at its beginning.
         """
         self._readers.check()
-        saved = restoring.merged(json.loads(json.dumps(state, default=_as_json)))
+        saved = restoring.merged(json.loads(json.dumps(state, default=arguments.as_json)))
         with self._lock:
             lanes = self._own, self._needed
             found = restoring.restored(
@@ -379,28 +361,3 @@ class Loader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _as_json(value: Any) -> Any:
-    """A checkpoint library may hand a state back with its own mappings, and NumPy's numbers."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if not hasattr(value, "tolist"):
-        raise TextmixError(f"Expected what Loader.get_state returns, not {value!r:.80}.")
-    return value.tolist()
-
-
-def _checked_rates(rates: Any, provider: Any) -> dict[str, float]:
-    tasks = {task.name: task for task in getattr(provider, "tasks", [provider])}
-    if not isinstance(rates, Mapping):
-        raise TextmixError(f"Give the rates by task name, as {dict.fromkeys(tasks, 1)!r:.80}.")
-    for name in rates.keys() - tasks.keys():
-        hint = choices(name, tasks, "tasks")
-        raise TextmixError(
-            f"{provider.name!r} has no task {name!r}. {hint} To add one, edit the mixture and "
-            "restore with allow_changes=True."
-        )
-    found = {name: checked_rate(rates[name], tasks[name], provider.name) for name in sorted(rates)}
-    if not any(found.values()):
-        raise TextmixError(f"All the new rates of {provider.name!r} are 0. Raise one.")
-    return found

@@ -46,7 +46,7 @@ class _RecordSource(PatternSource):
         except TextmixError as error:
             raise TextmixError(f"{path}: {error}") from error
 
-    def _spans(self, found: Sequence[files.File]) -> list[list[RowRange]]:
+    def _ranges(self, found: Sequence[files.File]) -> list[list[RowRange]]:
         if self._reader_cls is not tf.data.TFRecordDataset:
             read = self._read_with_class
             return [[RowRange(f.path, functools.partial(read, f.path), f.size)] for f in found]
@@ -63,8 +63,8 @@ class _RecordSource(PatternSource):
                 raise TextmixError(f"reader_cls must give strings, not {sample.element_spec}.")
             reasons.append(nondeterminism.examine(sample).disorder)
             identity = [identity, self._reader_cls]
-        parts = [span for of_file in self._spans(found) for span in of_file]
-        chunks = [row_ranges.chunk(span, parser, self._bad, "record") for span in parts]
+        parts = [row_range for of_file in self._ranges(found) for row_range in of_file]
+        chunks = [row_ranges.chunk(row_range, parser, self._bad, "record") for row_range in parts]
         return Listing(
             parser.spec,
             chunks if any(reasons) else spooling.spread(chunks),

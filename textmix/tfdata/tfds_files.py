@@ -81,11 +81,11 @@ def _cut(listed: Sequence[files.File], counts: Sequence[int], kind: str) -> list
     return list(map(parquet_files.column_ranges, listed, itertools.repeat("data"), counts))
 
 
-def _with_ids(chunk: Chunk, span: RowRange) -> Chunk:
+def _with_ids(chunk: Chunk, row_range: RowRange) -> Chunk:
     """Adds `tfds_id`: the file's name and the record's index in it."""
 
     def read() -> Iterator[Piece]:
-        first, name = span.first, os.path.basename(span.path)
+        first, name = row_range.first, os.path.basename(row_range.path)
         for piece in chunk.read():
             size = len(piece.data)
             indices = pa.array(np.arange(first, first + size)).cast(pa.string())
@@ -112,13 +112,13 @@ def listing(builder: Any, instructions: Sequence[Any], decoders: Any, config: An
         listed.append(found[0])
     cuts = dict(zip(counts, _cut(listed, list(counts.values()), kind.value), strict=True))
     parts = [
-        span
+        row_range
         for path, part in zip(paths, instructions, strict=True)
-        for span in row_ranges.within(cuts[path], part.skip, part.skip + part.take)
+        for row_range in row_ranges.within(cuts[path], part.skip, part.skip + part.take)
     ]
     parser = _parser(builder.info.features, decoders)
     spec, bad = parser.spec, BadRecords(can_skip=False)
-    chunks = [row_ranges.chunk(span, parser, bad, "record") for span in parts]
+    chunks = [row_ranges.chunk(row_range, parser, bad, "record") for row_range in parts]
     if config.add_tfds_id:
         spec, chunks = (
             spec | {"tfds_id": record_parsers.RECORD},
