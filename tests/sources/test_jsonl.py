@@ -84,3 +84,7 @@ def test_nesting_is_read_up_to_the_limit(write, read):
     assert read(JsonlDataSource(write(nested(32)))) == [json.loads(nested(32))]
     with pytest.raises(TextmixError, match="more than 32 levels"):
         read(JsonlDataSource(write(nested(33))))
+
+
+def test_lines_may_end_in_cr_alone(write, read):
+    assert read(JsonlDataSource(write('{"a": 1}\r{"a": 2}\r'))) == [{"a": 1}, {"a": 2}]

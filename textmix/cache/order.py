@@ -110,7 +110,8 @@ class Order:
     def draws(self, epoch: int, state: State, step: int) -> Iterator[Draw]:
         """Yields an epoch's rows from a state on, up to `step` at a time."""
         if not self.is_small:
-            yield from self._by_window(epoch, *(state or (0, 0)), step=step)
+            number, position = state or (0, 0)
+            yield from self._by_window(epoch, number, position, step)
             return
         count = sharding.record_count(self._rows, self._request.shard, epoch)
         due = np.arange(self._chunks)

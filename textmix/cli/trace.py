@@ -22,7 +22,8 @@ def _converter(state: Mapping[str, Any], features: Mapping[str, Any]) -> Any:
     """Returns the converter of the loader that saved a state. Format 1 has only its digest."""
     if (setting := state["settings"]["feature_converter"]) is None:
         return None
-    kind, saved = getattr(textmix, setting.split()[0], None), state.get("converter")
+    kind: Any = getattr(textmix, setting.split()[0], None)
+    saved = state.get("converter")
     packs = [{"strategy": s, "overflow": o} for s in STRATEGIES for o in OVERFLOWS]
     ids = {0, *(i for f in features.values() for i in (f.vocabulary.bos_id, f.vocabulary.eos_id))}
     guesses = ({"pack": pack, "bos_id": bos} for pack in (True, False, *packs) for bos in ids)

@@ -91,8 +91,8 @@ class Table:
             alike = np.flatnonzero(cols.to_numpy(pc.starts_with(rows.texts, layout.header)) & good)
             for row in alike.tolist():
                 good[row] = rows.texts[row].as_py().rstrip(b"\r\n") != layout.header
-        if layout.width > 1 and (row := _merged_row(rows, good, layout)) is not None:
-            _warn_of_merged_rows(self.text.file.path, rows.texts[row].as_py()[:60])
+        if layout.width > 1 and (merged := _merged_row(rows, good, layout)) is not None:
+            _warn_of_merged_rows(self.text.file.path, rows.texts[merged].as_py()[:60])
         if not good.any():
             return lines.Parsed(specs.empty(self.spec), starts[good], faults, int(rows.lines[-1]))
         text = block if good.all() else b"".join(rows.texts.filter(good).to_pylist())

@@ -136,4 +136,5 @@ def shares(key: Any, given: Mapping[str, Any], salt: int) -> dict[str, Share]:
             f"validation=0.01, not {dict(given)}."
         )
     edges = [0.0, *np.cumsum(list(given.values())).tolist(), 1.0]
-    return {name: Share(key, *edges[n : n + 2], salt) for n, name in enumerate([*given, "train"])}
+    names = enumerate([*given, "train"])
+    return {name: Share(key, edges[n], edges[n + 1], salt) for n, name in names}

@@ -66,6 +66,9 @@ class JsonFile(lines.TextFile):
         head = self.head if super().is_seekable else next(super().stream(SAMPLE_BYTES))
         return bool(_ARRAY.match(head))
 
+    def _with_cr_alone(self, text: bytes) -> bytes:
+        return text.replace(b"\r", b"\n")
+
     def stream(self, size: int | None = None) -> Iterator[bytes]:
         parts = super().stream(size)
         head = next(parts)

@@ -175,10 +175,13 @@ class TextFile:
         if length:
             last = b"".join([*held, b"\n"])
             if not (start or done) and last.find(b"\r", 0, -2) >= 0:
-                raise TextmixError(
-                    f"The lines of {self.file.path} end in CR alone. Save it with LF or CRLF."
-                )
+                last = self._with_cr_alone(last)
             yield last
+
+    def _with_cr_alone(self, text: bytes) -> bytes:
+        """Returns the lines of a file with CRs and no LF. In plain text a CR may end no line."""
+        path = self.file.path
+        raise TextmixError(f"The lines of {path} end in CR alone. Save it with LF or CRLF.")
 
     def _where_block(self, start: int, stop: int | None, index: int) -> Location:
         earlier = itertools.islice(self.blocks(start, stop), index)

@@ -152,7 +152,8 @@ def _first_seen(index: ngrams.Index, training: Sequence[TaskText]) -> np.ndarray
 
 def find(training: Sequence[TaskText], evaluation: Sequence[TaskText], words: int) -> list[Overlap]:
     """Holds the evaluation splits in memory, and reads the training data once."""
-    texts, owners, places, ends = [], [], [], [0]
+    places: list[Any] = []
+    texts, owners, ends = [], [], [0]
     for task in evaluation:
         for block in task.blocks():
             for column, examples in task.texts(block):
@@ -176,7 +177,7 @@ def find(training: Sequence[TaskText], evaluation: Sequence[TaskText], words: in
             task.locate(places[example]),
             training[number].locate(place),
             len(holders) / int(totals[example]),
-            index.words(shared[example][holders.index(best)]),
+            index.words(int(shared[example][holders.index(best)])),
         )
 
     return [

@@ -105,7 +105,7 @@ def check_bos(pipeline: Pipeline, features: Features, request: ReadRequest) -> l
 
 def lacks_eos(block: Block, key: str, ending: eos.Ending) -> bool:
     """Returns whether most of a feature's sequences end in another token."""
-    filled = np.count_nonzero(columns.lengths(block[key]))
+    filled = int(np.count_nonzero(columns.lengths(block[key])))
     return 2 * int(np.count_nonzero(ending.found_in(block[key]))) < filled
 
 

@@ -102,7 +102,8 @@ def _agreed(plans: dict[str, Plan], features: roles.Features) -> Schema:
         k for plan in plans.values() for k, role in plan.schema.roles.items() if not role.strips
     }
     for name, plan in plans.items():  # Where one task keeps its pad ids, packing strips none.
-        if own := [k for k in keys if k in kept and getattr(plan.schema.roles.get(k), "strips", 0)]:
+        stripped = {key for key, role in plan.schema.roles.items() if role.strips}
+        if own := [key for key in plan.schema.spec if key in kept & stripped]:
             plans[name] = plan.then(fitting.strip_step(plan.schema, own))
     known = {key: role for plan in plans.values() for key, role in plan.schema.roles.items()}
     return Schema({key: _common_spec(key, plans) for key in keys}, known)
