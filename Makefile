@@ -2,16 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-torch test-lowest lint benchmark
+.PHONY: demo test test-slow test-torch test-lowest lint benchmark
 
 demo: $(VENV)/.library
 	$(BIN)/textmix demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/.dev $(VENV)/torch/.ready
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m slow
+	$(VENV)/torch/bin/pytest -q -m slow tests/torch
 
 test-torch: $(VENV)/torch/.ready
-	$(VENV)/torch/bin/pytest -q -n 2 --dist worksteal tests/torch \
+	$(VENV)/torch/bin/pytest -q -n 2 --dist worksteal -m "not slow" tests/torch \
 		tests/preprocessors/test_chat_templates.py tests/vocabularies/test_huggingface.py
 
 test-lowest: $(VENV)/lowest/.ready

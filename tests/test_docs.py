@@ -12,6 +12,7 @@ import textmix
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # These need processes of their own, and their folders' tests run them.
+PRETRAINING = ROOT / "docs/tutorials/pretraining.md"
 RUN_ELSEWHERE = [ROOT / "docs" / n for n in ("frameworks.md", "service.md", "tutorials/chat.md")]
 
 
@@ -27,7 +28,9 @@ def samples(page):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if samples(p) and p not in RUN_ELSEWHERE], ids=lambda p: p.name
+    "page",
+    [p for p in PAGES if samples(p) and p not in [*RUN_ELSEWHERE, PRETRAINING]],
+    ids=lambda p: p.name,
 )
 def test_the_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -37,6 +40,11 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "samples", module := types.ModuleType("samples"))
     exec(compile(script.read_text(), script, "exec"), vars(module))
     assert any(not name.startswith("__") for name in vars(module))
+
+
+def test_the_pretraining_tutorial_runs_as_a_script(python, tmp_path):
+    (tmp_path / "pretraining.py").write_text("\n".join(samples(PRETRAINING)))
+    assert "Validation loss" in python("pretraining.py").stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -158,6 +158,7 @@ def test_a_full_disk_leaves_the_old_cache_readable(tmp_path, cache):
 
 
 @pytest.mark.parametrize("shards", [6, 4])
+@pytest.mark.slow
 def test_a_killed_build_publishes_nothing_and_goes_on(tmp_path, cache, python, shards):
     (tmp_path / "a.txt").write_text("\n".join(LINES))
     (tmp_path / "slow.py").write_text(SLOW_TASK)
@@ -178,6 +179,7 @@ def test_a_killed_build_publishes_nothing_and_goes_on(tmp_path, cache, python, s
     assert set(os.listdir(cache / "t")) - {".lock"} == {*kept, "manifest.json"}
 
 
+@pytest.mark.slow
 def test_beam_on_several_processes_writes_the_same_shards(tmp_path, cache, python, monkeypatch):
     pytest.importorskip("apache_beam")
     (tmp_path / "a.txt").write_text("\n".join(LINES))

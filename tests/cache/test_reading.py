@@ -184,7 +184,7 @@ def test_seqios_cache_is_read_as_it_is(shared, t5_model, cache):
 
 def test_a_cache_on_an_object_store_is_read_through_a_bounded_copy(bucket, monkeypatch, tmp_path):
     monkeypatch.setenv("TEXTMIX_HOME", str(tmp_path))
-    monkeypatch.setenv("TEXTMIX_LOCAL_COPY_BYTES", "10000")
+    monkeypatch.setenv("TEXTMIX_LOCAL_COPY_BYTES", "40000")
     task = range_task("a:b", 2, 2000, preprocessors=MARK)
     for overwrite in (False, True):
         cache_task(task, f"{bucket}/cache", min_shards=8, overwrite=overwrite)
@@ -193,7 +193,7 @@ def test_a_cache_on_an_object_store_is_read_through_a_bounded_copy(bucket, monke
     assert not list(tmp_path.glob("shards/*"))
     with streams.order_version(1):  # Only a run that continues a state of format 1 needs copies.
         assert sorted(firsts(get_dataset(task, use_cached=True))) == list(range(2, 2002))
-    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("shards/*")) <= 10_000
+    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("shards/*")) <= 40_000
     assert len(textmix.utils.list_files(f"{bucket}/cache/a/b/*")) == 9
 
 

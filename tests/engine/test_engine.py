@@ -146,6 +146,7 @@ def test_a_users_source_class_is_called_for_each_shard():
     assert task.num_input_examples("train") == 4
 
 
+@pytest.mark.slow
 def test_another_process_gives_the_same_batches_and_exits_cleanly(mixture, tmp_path, python):
     iterator = iter(batches(mixture))
     wanted = [next(iterator)["decoder_target_tokens"].numpy().tolist()]

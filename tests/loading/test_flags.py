@@ -5,6 +5,7 @@ import pytest
 from absl import flags
 
 import textmix
+from tests.helpers import token_task
 
 TASKS = """
 import textmix
@@ -129,3 +130,29 @@ def test_bad_definitions_and_values_are_refused_at_once(parsed):
         parsed(without=["seed"], seed=1)
     with pytest.raises(textmix.TextmixError, match="define_flags"):
         textmix.dataset_from_flags(flags.FlagValues())
+
+
+def test_packing_and_bos_flags_reach_the_converter(parsed):
+    words = ["--mixture_or_task=plain", "--sequence_length=targets=4", "--batch_size=2"]
+    values = parsed(*words, "--noshuffle", "--packing=concat", "--bos_id=99")
+    batch = next(textmix.loader_from_flags(values))
+    assert batch["decoder_input_tokens"].tolist() == [[99, 100, 99, 100], [101, 99, 100, 101]]
+    values = parsed(*words, "--noshuffle", "--overflow=error", "--feature_converter=causal_lm")
+    with pytest.raises(textmix.TextmixError, match="a row holds 4"):
+        next(textmix.loader_from_flags(values))
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_binary_may_have_a_packing_flag_of_its_own(is_first):
+    values = flags.FlagValues()
+    steps = [
+        lambda: flags.DEFINE_bool("packing", True, "The binary's.", flag_values=values),
+        lambda: textmix.define_flags(values, sequence_length={"targets": 4}, batch_size=1),
+    ]
+    for define in steps if is_first else steps[::-1]:
+        define()
+    values(["binary", "--nopacking"])
+    task = token_task("own", [[5, 6]])
+    batch = next(textmix.loader_from_flags(values, mixture_or_task=task))
+    assert values.packing is False
+    assert batch["decoder_target_tokens"].tolist() == [[5, 6, 5, 6]]

@@ -171,6 +171,7 @@ def test_a_source_that_cannot_be_saved_says_so_at_once(kind, message):
         loader(range_task("t", 2, 1).replace(source=function_source(kind)))
 
 
+@pytest.mark.slow
 def test_a_long_dataset_of_a_users_function_resumes_from_a_snapshot():
     def dataset_fn(split, shuffle_files, seed=None):
         numbers = tf.data.Dataset.range(2, 60_000).shuffle(100, seed=seed)
@@ -292,6 +293,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.slow
 def test_hosts_killed_at_random_and_restarted_on_other_counts_miss_no_batch(mixture, tmp_path):
     draw, probe = random.Random(0), loader(mixture, lanes=4)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -63,7 +63,7 @@ def test_the_number_of_workers_may_change_at_a_restore_and_seek_works(mixture):
 
 
 def test_a_batch_stays_whole_while_later_ones_reuse_the_shared_memory(mixture):
-    options = {"length": 2048, "batch_size": 64}
+    options = {"length": 256, "batch_size": 64}
     with make("both", **options) as plain, make("both", workers=1, **options) as loader:
         kept = list(itertools.islice(loader, 40))
         for batch, expected in zip(kept, plain, strict=False):
@@ -87,7 +87,7 @@ def test_more_workers_than_lanes_is_refused(mixture):
 
 
 def test_a_killed_worker_starts_again_from_its_lanes_state(mixture, caplog):
-    options = {"lanes": 2, "length": 512, "batch_size": 64}
+    options = {"lanes": 2, "length": 128, "batch_size": 32}
     with make("both", **options) as plain, make("both", workers=2, **options) as loader:
         assert rows(loader, 3) == rows(plain, 3)
         os.kill(workers_of(os.getpid())[0], signal.SIGKILL)

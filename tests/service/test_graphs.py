@@ -29,6 +29,7 @@ def lines_in_graph(source):
 @example(["\ufeff", "\ufeff", "\n", "\ufeff", "\uffff", "\ufffe", "\x00", "\r"], 0, True, 0)
 @example(["a", "\r\n", "é", "\n"], 1, False, 1)
 @example(["a", "\n"], 0, False, 1)
+@pytest.mark.slow
 def test_lines_in_a_graph_are_those_of_the_local_reader(
     tmp_path_factory, parts, header, packed, long
 ):

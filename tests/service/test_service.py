@@ -23,6 +23,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "service.md"
 SERVE, CLIENT = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 PROSE = [line for line in "\n".join(topics.values()).splitlines() if line.strip()][:600]
 TOKENIZE = [preprocessors.template(targets="{text}"), preprocessors.tokenize_and_append_eos]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

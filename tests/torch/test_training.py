@@ -106,6 +106,7 @@ def test_the_chat_tutorial_runs_without_tensorflow(chats, run_with_checks):
     assert printed.startswith("Arr! That be") and printed.endswith("False\n")
 
 
+@pytest.mark.slow
 def test_the_example_binary_resumes_exactly(chats, python, tmp_path):
     """A model of two of SmolLM2's layers keeps the checkpoints small."""
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, num_hidden_layers=2)

@@ -126,7 +126,7 @@ def test_models_that_do_not_split_into_words_stay_with_sentencepiece(trained, pr
 
 @pytest.mark.parametrize("model_type", ["unigram", "bpe"])
 @pytest.mark.parametrize(
-    "options", [{"split_by_whitespace": False}, {"user_defined_symbols": [">▁</"]}], ids=str
+    "options", [{"split_by_whitespace": False}, {"user_defined_symbols": ">▁</"}], ids=str
 )
 def test_pieces_that_span_words_keep_a_model_fast(trained, prose, model_type, options):
     vocabulary = SentencePieceVocabulary(trained(model_type=model_type, **options))

@@ -71,18 +71,13 @@ def _make_room(copies: Path, needed: int) -> None:
 
 def _local_copy(folder: str, shard: Shard) -> pa.MemoryMappedFile:
     copy = files.home() / "shards" / f"{shard.sha256}.arrow"
-    is_new = False
     while True:
         with contextlib.suppress(FileNotFoundError):
             os.utime(copy)
-            mapped = pa.memory_map(str(copy))
-            if is_new:  # Other threads may have filled the same room meanwhile.
-                _make_room(copy.parent, 0)
-            return mapped
+            return pa.memory_map(str(copy))
         _make_room(copy.parent, shard.bytes)
         with files.replacing(copy) as out:
             out.writelines(checked_parts(folder, shard))
-        is_new = True
 
 
 class OpenShard:

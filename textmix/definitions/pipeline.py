@@ -78,7 +78,7 @@ class Pipeline:
     def of(cls, read: Reader, request: ReadRequest, whole: Reader | None = None) -> Pipeline:
         """Starts a pipeline. If `read` gives only a part of the split, `whole` gives all of it."""
         source = read(request)
-        first = source(0)
+        epochs.refuse_fieldless(first := source(0))
         origin = None if first.per_example else _Origin(read, whole or read, request)
         return cls(source, first.schema, origin=origin)
 

@@ -10,6 +10,7 @@ import tqdm
 
 from textmix.converters.naming import converter_named, packing_named
 from textmix.definitions import base
+from textmix.engine.dtypes import dtype_of
 from textmix.engine.errors import TextmixError
 from textmix.engine.requests import Host, ReadRequest, read_request
 from textmix.inspection import drawing, findings, lengths
@@ -49,7 +50,7 @@ def _converter(name: str, provider: Any, keys: Sequence[str]) -> str:
     if name != "auto":
         return name
     features = [provider.output_features[key] for key in keys]
-    if any(each.rank != 1 or each.dtype != "int32" for each in features):
+    if any(each.rank != 1 or dtype_of(each).name != "int32" for each in features):
         return "none"
     return {("inputs", "targets"): "enc_dec", ("targets",): "lm"}.get(tuple(sorted(keys)), "none")
 

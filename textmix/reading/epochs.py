@@ -12,7 +12,7 @@ import numpy as np
 
 from textmix.engine import blocks, columns, seeds, specs, streams
 from textmix.engine.blocks import EPOCH, KEY, PLACE, Block, Count
-from textmix.engine.errors import EmptyStreamError
+from textmix.engine.errors import EmptyStreamError, TextmixError
 from textmix.engine.plans import Plan, Step
 from textmix.engine.requests import ReadRequest
 from textmix.engine.shards import WHOLE
@@ -39,6 +39,14 @@ class _Epochs(NamedTuple):
 
     epoch: int = 0
     within: State = None
+
+
+def refuse_fieldless(plan: Plan) -> None:
+    if plan.schema.spec == {}:
+        raise TextmixError(
+            "the split is empty, so its fields are unknown. Name them to the source, or leave the "
+            "split out."
+        )
 
 
 def open_chunks(request: ReadRequest) -> int:

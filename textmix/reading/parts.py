@@ -67,7 +67,8 @@ def _stripe_of(parse: LazyPiece, stripe: int, stripes: int) -> Taken:
 
 @dataclasses.dataclass
 class _SharedFile:
-    pieces: Iterator[LazyPiece] | None  # None after an error.
+    pieces: Iterator[LazyPiece]
+    failed: bool = False
     read: int = 0
     ended: bool = False
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
@@ -84,10 +85,12 @@ class SharedPieces:
         self._lock = threading.Lock()
 
     def _advance(self, chunk: Chunk, file: _SharedFile) -> LazyPiece | None:
-        pieces, file.pieces = file.pieces, None
-        assert pieces
-        found = next(pieces, None)
-        file.pieces, file.ended = pieces, found is None
+        try:
+            found = next(file.pieces, None)
+        except BaseException:
+            file.failed = True
+            raise
+        file.ended = found is None
         if found is None:
             return None
         with self._lock:
@@ -101,12 +104,12 @@ class SharedPieces:
 
     def read(self, chunk: Chunk) -> Iterator[LazyPiece]:
         with self._lock:
-            if (file := self._files.get(id(chunk))) is None or file.pieces is None:
+            if (file := self._files.get(id(chunk))) is None or file.failed:
                 file = self._files[id(chunk)] = _SharedFile(chunk.lazy_pieces())
         for index in itertools.count():
             with file.lock:
                 found = self._recent.get((id(chunk), index))
-                while found is None and file.pieces and not file.ended and file.read <= index:
+                while found is None and not (file.failed or file.ended) and file.read <= index:
                     newest = self._advance(chunk, file)
                     found = newest if file.read > index else None
                 if found is None and file.ended and index >= file.read:

@@ -165,6 +165,7 @@ class EngineSource(DataSource):
         self._check_split(split)
         request = ReadRequest(split, shuffle, seeds.or_random(seed), shard_info or WHOLE)
         once = epochs.shuffled(self._own_epochs(request), request)
+        epochs.refuse_fieldless(once(0))
         return tfdata.bridge.as_dataset(epochs.repeated(once, request))
 
 
@@ -181,11 +182,6 @@ class ChunkedSource(EngineSource):
 
     def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
         listing = request.once((self, "listing"), lambda: self._list(request.split))
-        if listing.spec == {} and listing.files:
-            raise TextmixError(
-                f"{listing.files[0].path} is empty, so its fields are unknown. Name them to the "
-                "source, or leave the split out."
-            )
         demand = request.wanted.demand if request.order.version > 1 else None
         narrowed = request.once((self, demand), lambda: listing.narrowed(demand))
         return splits.source_epochs(narrowed, request)
