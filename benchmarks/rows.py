@@ -160,8 +160,10 @@ def start_up(measure: Measure) -> Iterator[Row]:
 
 def lanes(measure: Measure) -> Iterator[Row]:
     for count in ("256", "1024"):
-        ratio = measure("scale", "lane_bytes", count)
-        yield Row(f"bytes a lane of 256 reads, {count} files", "", ratio, "its share", 1, 1.3, True)
+        start, epoch = measure("scale", "lane_bytes", count).values()
+        name = f"bytes a lane of 256 reads, {count} files"
+        yield Row(f"{name}: each epoch", "", epoch, "its share", 1, 1.3, True)
+        yield Row(f"{name}: with its host's start", "", start + epoch, "its share", 1, 1.3, True)
     one, many = (measure("scale", "lane_memory", count) for count in ("1", "64"))
     yield Row("memory of each further lane", "MB", (many - one) / 63, target=16, at_most=True)
     one, many = (_web(measure, "jsonl", *count) for count in ((), ("64",)))

@@ -29,15 +29,23 @@ def _counting_reads() -> list[int]:
     return sizes
 
 
-def lane_bytes(work: Path, count: str) -> float:
-    """Returns what some lanes of 256 read in an epoch, over their share of the files."""
-    folder, lanes = web_data.shards(work, int(count)), range(0, 256, 32)
-    task, sizes = side_web.task(work, "shards", folder / "*"), _counting_reads()
+def lane_bytes(work: Path, count: str) -> dict[str, float]:
+    """Returns what a host with one lane of 256 reads, over its share of the files.
+
+    `start` is what it reads once, to find the fields and to fingerprint the data.
+    """
+    folder, lanes = web_data.shards(work, int(count)), range(0, 256, 8)
+    task = side_web.task(work, "shards", folder / "*")
+    task.output_features["targets"].vocabulary.encode("")
+    sizes, start = _counting_reads(), 0
     for lane in lanes:
         options = {"shard_info": textmix.ShardInfo(lane, 256), "num_epochs": 1, "any_host": bool}
+        start -= sum(sizes)
         with side_web.loader(task, 256, **options) as batches:
+            start += sum(sizes)
             list(batches)
-    return sum(sizes) / len(lanes) / (sum(path.stat().st_size for path in folder.iterdir()) / 256)
+    shares = sum(path.stat().st_size for path in folder.iterdir()) / 256 * len(lanes)
+    return {"start": start / shares, "epoch": (sum(sizes) - start) / shares}
 
 
 def host_of_many(work: Path, count: str, lanes: str) -> dict[str, float]:

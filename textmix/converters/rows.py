@@ -125,18 +125,20 @@ class RowConverter(FeatureConverter):
             if specs.is_fixed(spec) and key not in self._passthrough_features
         }
 
-        def convert(data: Any) -> Row:
-            found = columns.fields(data)
-            arrays = {key: columns.to_dense(found[key], shape) for key, shape in fixed.items()}
-            return self._convert_example(found | arrays)
+        def as_arrays(given: Row) -> dict[str, Any]:
+            return {k: columns.to_dense(v, fixed[k]) if k in fixed else v for k, v in given.items()}
 
         def run(block: Block) -> Block:
-            found = convert(block.data)
-            return block.with_features(
-                {k: columns.from_dense(v) if k in made else v for k, v in found.items()}
-            )
+            arrays = as_arrays(given := block.features)
+            # A renamed feature keeps its column, which a loader can then hand over with no copy.
+            unchanged = {id(arrays[key]): given[key] for key in fixed}
+            found = dict(self._convert_example(arrays))
+            for key in made:
+                column = unchanged.pop(id(found[key]), None)
+                found[key] = columns.from_dense(found[key]) if column is None else column
+            return block.with_features(found)
 
-        sample = convert(specs.empty(schema.spec))
+        sample = self._convert_example(as_arrays(columns.fields(specs.empty(schema.spec))))
         made = {
             key: specs.dense(value.shape[1:], value.dtype)
             for key, value in sample.items()
