@@ -36,8 +36,11 @@ def count() -> int:
 
 
 def lookahead(share: float) -> int:
-    """Returns how many jobs a stream with this share of all the work keeps in flight."""
-    return max(1, min(math.ceil(count() * share), _MAX_JOBS))
+    """Returns how many jobs a stream with this share of all the work keeps in flight.
+
+    That is its share of the cores, rounded, and one more so that no core waits for the reader.
+    """
+    return min(math.floor(count() * share + 0.5) + 1, _MAX_JOBS)
 
 
 @functools.cache
