@@ -6,6 +6,7 @@ read as plain `http://` URLs.
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import http.server
 import re
@@ -26,6 +27,7 @@ class Request:
     key: str  # For LIST, the prefix.
 
 
+@functools.lru_cache(1024)
 def etag(data):
     return f'"{hashlib.md5(data).hexdigest()}"'
 
