@@ -47,6 +47,19 @@ class _UnknownToken(jinja2.Undefined):
     __str__ = jinja2.Undefined._fail_with_undefined_error
 
 
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Remembers Jinja's verdicts, which are slow and depend only on the type and the name."""
+
+    def __init__(self, **options: Any):
+        super().__init__(**options)
+        self._verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if (key := (type(obj), attr)) not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -65,7 +78,7 @@ def _tojson(
 
 @functools.lru_cache(64)
 def _compiled(source: str, marked: bool) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True,
         lstrip_blocks=True,
         extensions=[_MarkedGeneration if marked else _Generation, jinja2.ext.loopcontrols],
