@@ -108,6 +108,20 @@ def writable(dense: np.ndarray) -> np.ndarray:
     return np.ndarray(dense.shape, dense.dtype, buffer, offset)
 
 
+def stacked(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Joins arrays, as `np.concatenate` does.
+
+    NumPy gives up the interpreter lock for each part, and winning it back takes longer than
+    copying a few rows.
+    """
+    dtype, shape = parts[0].dtype, parts[0].shape[1:]
+    alike = all(p.dtype == dtype and p.shape[1:] == shape and p.flags.c_contiguous for p in parts)
+    if not (alike and dtype.kind in "biuf" and parts[0].size):
+        return np.concatenate(parts)
+    joined = bytearray().join(part.data for part in parts)
+    return np.frombuffer(joined, dtype).reshape(-1, *shape)
+
+
 def fields(struct: pa.Array) -> dict[str, pa.Array]:
     return {field.name: struct.field(index) for index, field in enumerate(struct.type)}
 

@@ -195,7 +195,7 @@ class Loader:
         if len(parts) == 1 and alive and layout.is_new:
             batch = specs.nested(layout.spec, map(columns.writable, parts[0]))
         else:
-            batch = specs.nested(layout.spec, map(np.concatenate, zip(*parts, strict=True)))
+            batch = specs.nested(layout.spec, map(columns.stacked, zip(*parts, strict=True)))
         after = now._replace(step=step, lanes=lanes)
         if history.is_due_for_mark(step):
             history.mark(phase, step, self._states(after))
