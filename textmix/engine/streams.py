@@ -108,14 +108,18 @@ class Cursor:
             yield self._held[index].block
             index += 1
 
-    def peek(self, count: int) -> Block:
-        """Returns what `take` would, without consuming it."""
+    def peek_parts(self, count: int) -> list[Block]:
+        """Returns what `parts` would, without consuming it."""
         parts = []
         for block in self.ahead():
             parts.append(block.split(count)[0] if len(block) >= count else block)
             if (count := count - len(block)) <= 0:
                 break
-        return blocks.concatenate(parts)
+        return parts
+
+    def peek(self, count: int) -> Block:
+        """Returns what `take` would, without consuming it."""
+        return blocks.concatenate(self.peek_parts(count))
 
     def fitting(self, count: int, max_bytes: int, max_blocks: float = math.inf) -> int:
         """Returns how many of the next `count` examples it takes to reach a size."""

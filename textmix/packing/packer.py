@@ -12,12 +12,13 @@ from textmix.engine.blocks import Block
 from textmix.engine.errors import TextmixError, check_positive
 from textmix.engine.plans import Schema, Stage, Step, Transform
 from textmix.engine.streams import Cursor, Opener, State, Stream
-from textmix.packing import fitting, padding, placing
+from textmix.packing import cutting, fitting, padding, placing
 from textmix.packing.filling import Filler
 from textmix.packing.options import Packing
 
 _WINDOW_BYTES = 64 << 20
 _FIRST_BYTES = 128 << 10
+_JOB_TOKENS = 1 << 20  # The rows of a longer document are made in several jobs.
 Jobs = Iterator[tuple[Callable[[], Block], State]]
 
 
@@ -36,6 +37,7 @@ class _Packer:
         self._keeps_mix = any(role.cut_early for role in fill.schema.roles.values())
         limit = [packing.max_segments] if packing.max_segments else []
         self._room = np.array([*(lengths[key] for key in fill.leaders), *limit], np.int64)
+        self._keys = [*fill.leaders, *(key for key in lengths if key not in fill.leaders)]
 
     def _sizes(self, block: Block) -> np.ndarray:
         sizes = self._fill.sizes(block)
@@ -68,6 +70,29 @@ class _Packer:
                 yield functools.partial(self._packed, windows), _Position(cursor.state)
                 windows, rows, size, done = [], 0, 0, done + rows
 
+    def _window(self, parts: list[Block], skip: int) -> tuple[Block, int, bool]:
+        """Joins the parts, but copies no more of a huge document than one job packs.
+
+        Returns:
+          The examples, how many tokens at their start are packed already, and whether they end
+          within a document.
+        """
+        reach, found = _JOB_TOKENS + 2 * int(self._room[0]), []
+        lengths = [columns.lengths(part[self._keys[0]]) for part in parts]
+        if self._packing.strategy != "concat" or np.concatenate(lengths).max() <= reach:
+            return blocks.concatenate(parts), skip, False
+        for part, sizes in zip(parts, lengths, strict=True):
+            if not len(part):
+                continue
+            skips, skip = skip * (np.arange(len(part)) == 0), 0
+            huge = np.flatnonzero(sizes - skips > reach)
+            origins = np.arange(huge[0] + 1 if len(huge) else len(part))
+            span = np.stack([skips, np.minimum(sizes - skips, reach)])[:, origins]
+            found.append(cutting.pieces(part.split(len(origins))[0], self._keys, origins, span))
+            if len(huge):
+                return blocks.concatenate(found), 0, True
+        return blocks.concatenate(found), 0, False
+
     def _in_sequence(self, cursor: Cursor, skip: int, share: float) -> Jobs:
         """A window's last row may not be full yet, so its examples wait for the next window."""
         # The rows do not depend on the windows. Those start small, for a quick first batch.
@@ -75,11 +100,13 @@ class _Packer:
             _FIRST_BYTES,
             max(_FIRST_BYTES, int(2 * streams.BLOCK_BYTES * min(1, 4 * share))),
         )
-        while count := cursor.fitting(max(size >> 10, 4096), size):
+        while cursor.ready():
+            begun = columns.weight(cursor.peek(1).data) if skip else 0
+            count = cursor.fitting(max(size >> 10, 4096), begun + size)
             size = max(size, min(2 * size, most))
-            block = cursor.peek(count)
-            placed = self._in_turn(block, skip)
-            if cursor.ready(count + 1) == count:
+            block, packed, is_cut = self._window(cursor.peek_parts(count), skip)
+            placed = self._in_turn(block, packed)
+            if not is_cut and cursor.ready(count + 1) == count:
                 done, skip = count, 0
             elif placed.count == 1:
                 size *= 2
@@ -87,7 +114,7 @@ class _Packer:
             else:
                 piece = int(np.searchsorted(placed.rows, placed.count - 1))
                 done, after = int(placed.examples[piece]), int(placed.skips[piece])
-                placed, skip = placed.before(piece), after
+                placed, skip = placed.before(piece), after + (0 if done else skip - packed)
             tally = blocks.joined_tally(cursor.parts(done))
             block = dataclasses.replace(block, tally=tally)
             yield functools.partial(self._fill, block, placed), _Position(cursor.state, skip)
