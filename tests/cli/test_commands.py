@@ -64,6 +64,7 @@ def test_help_answers_without_tensorflow(python):
     assert "train-vocab" in printed and "--output_cache_dir" in printed
 
 
+@pytest.mark.slow
 def test_the_demo_runs_quietly_outside_the_checkout(python, monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
     done = python("-m", "textmix", "demo")

@@ -60,7 +60,14 @@ def caches(clean_slate, copied_caches):
     return copied_caches
 
 
-@pytest.mark.parametrize("name", cases.RUNS)
+# These build a `tf.data.Dataset` for each of their many short epochs.
+SLOW = ("source_subclass", "source_fewshot", "step_own_skip")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in cases.RUNS],
+)
 def test_a_released_state_continues_seeks_and_saves_again(name, large):
     skip_without_extras(name)
     run = cases.RUNS[name]

@@ -282,6 +282,7 @@ textmix.TaskRegistry.add("t", source, features, [*steps, textmix.CacheDatasetPla
 """
 
 
+@pytest.mark.slow
 def test_beams_workers_get_the_launchers_data_directory(folder, tmp_path, python, by_tfds):
     pytest.importorskip("apache_beam")
     (tmp_path / "my_tasks.py").write_text(TASK)
