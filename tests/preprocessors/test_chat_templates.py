@@ -246,3 +246,27 @@ def test_a_preference_pair_has_loss_on_its_answers_alone(task_of, smol, record, 
         labels = batch[f"{side}_labels"]
         assert labels[labels >= 0].tolist() == library_ids(smol, answer + end)
         assert np.array_equal(batch[f"{side}_input_ids"][labels >= 0], labels[labels >= 0])
+
+
+def test_tools_may_come_from_a_field_of_another_name(task_of, smol):
+    record = {"messages": [HI, YO], "functions": [{"x": 1}]}
+    ((ids, _),) = rows(task_of(record, template=TOOLS, tools_key="functions"))
+    assert smol.decode(ids[1:]).startswith('system\n[{"x": 1}]')
+
+
+def test_a_preference_pair_may_come_from_fields_of_other_names(task_of, smol):
+    task = task_of(
+        {"question": "Hi", "good": "Yo", "bad": "No", "functions": [{"x": 1}]},
+        step=preprocessors.preference,
+        keys=("chosen", "rejected"),
+        template=TOOLS,
+        prompt_key="question",
+        chosen_key="good",
+        rejected_key="bad",
+        tools_key="functions",
+    )
+    (batch,) = loader_of(task, converter=textmix.PreferenceFeatureConverter())
+    prompt = '<|im_start|>system\n[{"x": 1}]<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n'
+    for side, answer in [("chosen", "Yo"), ("rejected", "No")]:
+        wanted = library_ids(smol, f"{prompt}<|im_start|>assistant\n{answer}<|im_end|>")
+        assert batch[f"{side}_input_ids"][0, : len(wanted)].tolist() == wanted

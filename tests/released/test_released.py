@@ -60,7 +60,7 @@ def caches(clean_slate, copied_caches):
     return copied_caches
 
 
-# These build a `tf.data.Dataset` for each of their many short epochs.
+# These read through `tf.data`, and take about half a minute each.
 SLOW = ("source_subclass", "source_fewshot", "step_own_skip")
 
 
