@@ -13,7 +13,7 @@ import textmix
 from benchmarks import side_web, timing
 from tests import object_store
 from textmix import files
-from textmix.cache import build
+from textmix.cache.build import tasks as build
 
 
 def _timed(action: Callable[[], Any]) -> dict[str, float]:

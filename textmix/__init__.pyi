@@ -3,7 +3,7 @@ from . import metrics as metrics
 from . import preprocessors as preprocessors
 from . import testing as testing
 from . import utils as utils
-from .cache.build import cache_task as cache_task
+from .cache.build.tasks import cache_task as cache_task
 from .cache.directories import add_global_cache_dirs as add_global_cache_dirs
 from .cache.directories import get_global_cache_dirs as get_global_cache_dirs
 from .cache.directories import set_global_cache_dirs as set_global_cache_dirs

@@ -25,7 +25,7 @@ from textmix import fingerprints
 from textmix.core import specs
 from textmix.core.blocks import Block
 from textmix.core.errors import TextmixError
-from textmix.core.steps import Stage
+from textmix.core.steps import StreamTransform
 from textmix.core.streams import Opener, State, Stream
 from textmix.readers.plans import Plan
 from textmix.readers.queues import Progress
@@ -131,7 +131,7 @@ def continued_iterator(plan: Plan, version: int, state: State) -> Plan:
 
     The plan's `start` must take `{"format": version, "within": state}`.
     """
-    for stage in reversed([step for step in plan.steps if isinstance(step, Stage)]):
+    for stage in reversed([step for step in plan.steps if isinstance(step, StreamTransform)]):
         cursor = state if stage.name == "batch" else _before(state)
         state = _before(cursor)
     marked = {"format": version, "within": state}

@@ -9,7 +9,8 @@ import tensorflow as tf
 import textmix
 from tests.helpers import BYTES, feature, firsts, range_task, read, text_task, texts
 from textmix import TextmixError, cache_task, get_dataset, preprocessors
-from textmix.cache import build, writer
+from textmix.cache.build import tasks as build
+from textmix.cache.format import writer
 from textmix.registry import rates
 
 LINES = [f"line {number:06d} {'x' * 50}" for number in range(30_000)]

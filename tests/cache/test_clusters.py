@@ -13,7 +13,7 @@ import fsspec
 import pytest
 from absl import flags
 
-from textmix.cache import beam
+from textmix.cache.build import beam
 from textmix.runtime import settings
 
 pytestmark = pytest.mark.slow

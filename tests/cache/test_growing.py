@@ -15,7 +15,10 @@ import textmix
 from tests.fixtures import formats
 from tests.helpers import BYTES, text_task
 from textmix import TextmixError, cache_task, preprocessors
-from textmix.cache import build, jobs, planning, read, versions
+from textmix.cache.build import jobs, planning
+from textmix.cache.build import tasks as build
+from textmix.cache.format import versions
+from textmix.cache.read import splits
 from textmix.core.blocks import DOCUMENT, PLACE
 from textmix.readers import document_ids
 from textmix.readers.requests import ReadRequest
@@ -48,7 +51,7 @@ def built(task, cache, **options):
 def contents(task, cache, version=None):
     """Returns each cached example's text and id, and the statistics."""
     textmix.set_global_cache_dirs([cache])
-    split = read.open_split(task, "train", version=version, judge=version is None)
+    split = splits.open_split(task, "train", version=version, judge=version is None)
     request = ReadRequest("train", task=task.name).wanting(ids=task.id_field)
     plan = split.pipeline(task, request).plan(request)
     examples = []
@@ -143,7 +146,7 @@ def test_stated_ids_pass_through_filters_and_multiplying_steps(tmp_path, cache):
 def test_ids_are_unknown_after_a_step_that_needs_a_dataset(tmp_path, cache):
     task = text_task("t", tmp_path / "a.txt", "ab", before=[lambda dataset: dataset.take(1)])
     cache_task(task, cache)
-    pipeline = read.open_split(task, "train").pipeline(task, ReadRequest("train"))
+    pipeline = splits.open_split(task, "train").pipeline(task, ReadRequest("train"))
     assert not pipeline.has_ids
     assert pipeline.store.id_hashes(np.array([0])).tolist() == [0]
 
@@ -152,7 +155,7 @@ def test_every_version_stays_readable_until_it_is_pruned(tmp_path, cache):
     data = write_files(tmp_path / "data", 2)
     task = text_task("t", data / "*")
     cache_task(task, cache)
-    first = read.open_split(task, "train").version
+    first = splits.open_split(task, "train").version
     first_contents = contents(task, cache)
     (data / "001.txt").write_text("other\n")
     cache_task(task, cache)
@@ -176,9 +179,9 @@ def test_every_version_stays_readable_until_it_is_pruned(tmp_path, cache):
 def test_a_cache_of_format_2_stays_a_version_when_it_is_built_over(tmp_path, cache):
     shutil.copytree(RELEASED / "format2/caches/source_text", cache / "t")
     task = text_task("t", tmp_path / "a.txt", "ab")
-    old = read.open_split(task, "train", judge=False)
+    old = splits.open_split(task, "train", judge=False)
     cache_task(task, cache)
-    assert read.open_split(task, "train", version=old.version, judge=False) == old
+    assert splits.open_split(task, "train", version=old.version, judge=False) == old
     assert all((cache / "t" / shard.file).exists() for shard in old.split.shards)
     versions.prune(str(cache / "t"))
     assert not any((cache / "t" / shard.file).exists() for shard in old.split.shards)
@@ -187,7 +190,7 @@ def test_a_cache_of_format_2_stays_a_version_when_it_is_built_over(tmp_path, cac
 def test_a_cache_of_format_2_knows_ids_only_if_it_holds_their_field():
     textmix.set_global_cache_dirs([RELEASED.parent / "cache_v2"])
     task = formats.register().tasks[1]
-    split = read.open_split(task, "train")
+    split = splits.open_split(task, "train")
     assert not split.pipeline(task, ReadRequest("train")).has_ids
     examples, *_ = contents(
         task.replace(id_field="targets_pretokenized"), RELEASED.parent / "cache_v2"

@@ -13,8 +13,8 @@ import textmix
 from tests.fixtures import formats
 from tests.helpers import BYTES, firsts, range_task, read, text_task, texts, token_task
 from textmix import ShardInfo, TextmixError, cache_task, files, get_dataset, preprocessors
-from textmix.cache import order
 from textmix.core import streams
+from textmix.order import windows as order
 
 MARK = [textmix.CacheDatasetPlaceholder()]
 

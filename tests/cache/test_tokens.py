@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 import textmix
 from tests.helpers import token_task
 from textmix import TextmixError, cache_task
-from textmix.cache import holding, order, read, writer
+from textmix.cache.format import writer
+from textmix.cache.read import chunk_cache, splits
+from textmix.order import windows as order
 from textmix.readers.requests import ReadRequest
 
 MARK = [textmix.CacheDatasetPlaceholder()]
@@ -19,7 +21,7 @@ def store_of(sequences, cache, shards):
     task = token_task("t", sequences, MARK)
     cache_task(task, cache, min_shards=shards, overwrite=True)
     textmix.set_global_cache_dirs([cache])
-    return read.open_split(task, "train").pipeline(task, ReadRequest("train", task="t")).store
+    return splits.open_split(task, "train").pipeline(task, ReadRequest("train", task="t")).store
 
 
 def tokens_at(store, places):
@@ -38,7 +40,7 @@ def test_the_store_gives_any_rows_while_it_holds_few(
     monkeypatch.setattr(writer, "_BATCH_BYTES", 2000)
     monkeypatch.setattr(order, "WINDOW_BYTES", 1000)
     monkeypatch.setattr(order, "TINY_BYTES", 0)
-    monkeypatch.setattr(holding, "_MOST_MAPPED", 3)
+    monkeypatch.setattr(chunk_cache, "_MOST_MAPPED", 3)
     random = np.random.default_rng(seed)
     sequences = [random.integers(0, 70_000, size).tolist() for size in random.integers(0, 40, 200)]
     tokens = store_of(sequences, "s3://faulty/cache" if is_remote else tmp_path, shards)

@@ -16,9 +16,10 @@ import textmix
 from tests.fixtures import formats
 from tests.helpers import BYTES, text_task
 from textmix import ShardInfo, TextmixError, cache_task, preprocessors
-from textmix.cache import order, versions
+from textmix.cache.format import versions
+from textmix.compiler import version_changes
 from textmix.loader import caches
-from textmix.registry import successions
+from textmix.order import windows as order
 
 
 @pytest.fixture(autouse=True)
@@ -176,7 +177,7 @@ def test_unseen_documents_come_before_any_repeat_and_every_step_can_be_made_agai
 ):
     monkeypatch.setattr(order, "WINDOW_BYTES", 1000)
     monkeypatch.setattr(order, "TINY_BYTES", 500)
-    monkeypatch.setattr(successions, "_BLOCK_ROWS", block_rows)
+    monkeypatch.setattr(version_changes, "_BLOCK_ROWS", block_rows)
     folder = tmp_path_factory.mktemp("run")
     textmix.set_global_cache_dirs([folder])
     odd = preprocessors.filter_python(lambda example: example["targets"][-1] % 2 == 1)

@@ -23,7 +23,8 @@ from textmix import preprocessors as steps
 from textmix.core import streams
 from textmix.files import storage
 from textmix.inspection.report import inspect
-from textmix.readers import sharding, splits
+from textmix.order import dealing
+from textmix.readers import splits
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def fetched(monkeypatch):
 @pytest.fixture
 def large(monkeypatch):
     """Treats every split as one that no host can afford to read whole."""
-    monkeypatch.setattr(sharding, "SMALL_BYTES", 0)
+    monkeypatch.setattr(dealing, "SMALL_BYTES", 0)
 
 
 def write(folder, groups, ending=".gz"):
@@ -86,12 +87,12 @@ def test_one_lane_of_256_reads_one_of_256_compressed_files(tmp_path, fetched):
 
 def test_each_of_256_lanes_is_dealt_about_4_of_1024_files():
     sizes = np.random.default_rng(0).integers(900, 1100, 1024)
-    deal = sharding.Deal(sizes, 256, seed=5)
+    deal = dealing.Deal(sizes, 256, seed=5)
     for epoch in (0, 1, 40, 3):
         dealt = [deal.units(lane, epoch) for lane in range(256)]
         assert sorted(np.concatenate(dealt)) == list(range(1024))
         assert {len(each) for each in dealt} <= {3, 4, 5}
-        again = sharding.Deal(sizes, 256, seed=5).units(9, epoch)
+        again = dealing.Deal(sizes, 256, seed=5).units(9, epoch)
         assert again.tolist() == dealt[9].tolist()
 
 
@@ -101,7 +102,7 @@ def test_each_unit_goes_to_the_lane_with_the_fewest_bytes(sizes, lanes):
     for size in sizes:
         wanted.append(lane := loads.index(min(loads)))
         loads[lane] += size
-    found = sharding._to_lightest(np.array(sizes, np.int64), np.zeros(lanes, np.int64))
+    found = dealing._to_lightest(np.array(sizes, np.int64), np.zeros(lanes, np.int64))
     assert found.tolist() == wanted
 
 
@@ -185,7 +186,7 @@ def test_any_files_and_lanes_give_exact_epochs_and_exact_resuming(
     with pytest.MonkeyPatch.context() as patch:
         for module in (storage, textmix.formats.lines):
             patch.setattr(module, "PIECE_BYTES", 32)
-        patch.setattr(sharding, "SMALL_BYTES", 0 if kind == "large" else 1 << 20)
+        patch.setattr(dealing, "SMALL_BYTES", 0 if kind == "large" else 1 << 20)
         patch.setattr(splits, "_LOADED_BYTES", (0, 0) if kind == "streamed" else (1 << 20,) * 2)
         loaders = hosts(each, count, num_epochs=3, **options)
         first = global_rows(loaders, stop)
@@ -257,7 +258,7 @@ def test_a_shuffle_mixes_at_least_its_buffer(tmp_path, large):
 
     def spread(size):
         request = textmix.readers.requests.ReadRequest("train", True, share=1 / 1000)
-        plan = textmix.registry.task_plan.build(each, request.ordered(buffer=size)).plan
+        plan = textmix.compiler.tasks.build(each, request.ordered(buffer=size)).plan
         block = streams.Cursor(plan.open).take(500)
         return len(set(block.meta[:, textmix.core.blocks.PLACE] >> splits.RECORD_BITS))
 

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 import textmix
 from textmix.core import columns
 from textmix.core.blocks import DOCUMENT, PLACE
-from textmix.core.demand import RECORD, Demand
+from textmix.core.projection import RECORD, Projection
 from textmix.formats import id_fields
 from textmix.readers import document_ids, epochs
 from textmix.readers.requests import ReadRequest
 from textmix.sources import names
 
-ONLY_TEXT = Demand(read=frozenset({("text",)}))
+ONLY_TEXT = Projection(read=frozenset({("text",)}))
 
 
 def write_jsonl(path, records):

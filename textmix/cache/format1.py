@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from textmix.cache.manifest import Shard
-from textmix.cache.order import permuted
+from textmix.cache.format.manifest import Shard
 from textmix.core import columns, seeds, shards
 from textmix.core.shards import ShardInfo
+from textmix.order.windows import permuted
 
 GROUP_BYTES = 4 << 30  # A larger cache is shuffled in groups of ranges, for local reads.
 _RANGE_BYTES = 512 << 20

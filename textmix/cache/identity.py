@@ -14,11 +14,11 @@ from typing import Any
 from absl import logging
 
 from textmix import files, fingerprints
-from textmix.cache import reach
-from textmix.cache.protocols import TaskDefinition
+from textmix.cache import call_graph
 from textmix.core import providers
 from textmix.core.dtypes import dtype_of
 from textmix.core.functions import function_name, is_defined_in, unwrapped
+from textmix.definitions import TaskDefinition
 from textmix.fingerprints import code
 from textmix.preprocessors import seqio_tokens
 from textmix.readers.chunks import Listing
@@ -210,7 +210,7 @@ def _revisions(task: TaskDefinition) -> dict[str, list[Any]]:
     so with `textmix_revision = (2, "reason")`.
     """
     revisions = {}
-    for function in reach.functions(steps_before_mark(task)):
+    for function in call_graph.functions(steps_before_mark(task)):
         if revision := getattr(function, "textmix_revision", None):
             revisions[function.__name__] = list(revision)
     return dict(sorted(revisions.items()))

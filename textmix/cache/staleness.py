@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from absl import logging
 
 from textmix import files, fingerprints
-from textmix.cache import identity, ledger, watching
-from textmix.cache.manifest import Manifest
-from textmix.cache.protocols import TaskDefinition
+from textmix.cache import file_dependencies, identity
+from textmix.cache.format import ledger
+from textmix.cache.format.manifest import Manifest
 from textmix.core.steps import describe
+from textmix.definitions import TaskDefinition
 
 _FILES_CHANGED = "the source files changed"
 
@@ -77,7 +78,7 @@ def step_changes(task: TaskDefinition, cache: Manifest) -> list[str]:
 
 def input_changes(task: TaskDefinition, folder: str, cache: Manifest, split: str) -> list[str]:
     """Says how the source, and the files that steps read, differ. Unreachable ones do not."""
-    changed = watching.Checker().changed(cache.splits[split].watched)
+    changed = file_dependencies.Checker().changed(cache.splits[split].watched)
     problems = [f"the file {path}, which a step reads, changed" for path in changed]
     rules = min(cache.fingerprint.get("rules", 1), fingerprints.LATEST_RULES)
     try:

@@ -7,7 +7,9 @@ import tqdm
 from absl import flags
 
 from textmix import files
-from textmix.cache import build, directories, manifest, versions
+from textmix.cache import directories
+from textmix.cache.build import tasks as build
+from textmix.cache.format import manifest, versions
 from textmix.cli import choosing
 from textmix.core import providers
 from textmix.core.errors import TextmixError

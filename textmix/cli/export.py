@@ -18,6 +18,7 @@ from absl import flags, logging
 
 from textmix import files, tfdata
 from textmix.cli import choosing
+from textmix.compiler import provider_plan
 from textmix.converters.naming import parse_lengths
 from textmix.core import columns, specs
 from textmix.core.errors import TextmixError
@@ -26,7 +27,7 @@ from textmix.core.reports import Reporter
 from textmix.formats import writers
 from textmix.readers.plans import Plan
 from textmix.readers.requests import ReadRequest, read_request
-from textmix.registry import batches, provider_plan
+from textmix.registry import batches
 
 _ENDINGS = {"tfrecord": "tfrecord", "parquet": "parquet", "megatron": "idx", "npy": "npy"}
 _DOCUMENT_WRITERS = {"megatron": writers.MegatronWriter, "npy": writers.NpyWriter}

@@ -8,6 +8,7 @@ import numpy as np
 from absl import flags
 
 from textmix.cli import choosing
+from textmix.compiler import provider_plan
 from textmix.converters.naming import parse_lengths
 from textmix.core import specs
 from textmix.inspection import drawing
@@ -15,7 +16,6 @@ from textmix.inspection.text import decoded, printable
 from textmix.preprocessors.roles import Features
 from textmix.readers.plans import Plan
 from textmix.readers.requests import read_request
-from textmix.registry import provider_plan
 from textmix.registry.batches import rows_plan
 
 _DEFAULT_LENGTH = 128

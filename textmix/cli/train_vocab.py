@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 from absl import flags
 
-from textmix.cache import characters
+from textmix.cache.build import characters
 from textmix.cli import choosing
 from textmix.core import columns, providers
 from textmix.core.errors import TextmixError

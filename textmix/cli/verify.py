@@ -6,7 +6,7 @@ import glob
 from absl import flags
 
 from textmix import files
-from textmix.cache import integrity, manifest, versions
+from textmix.cache.format import integrity, manifest, versions
 from textmix.cli import choosing
 from textmix.core.errors import TextmixError
 from textmix.runtime import threads

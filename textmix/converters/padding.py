@@ -12,14 +12,14 @@ from absl import logging
 from textmix.core import blocks, columns, dtypes, specs, streams, trimming
 from textmix.core.blocks import Block
 from textmix.core.errors import TextmixError
-from textmix.core.steps import PaddingSpec, Schema, Stage, Step, Transform
+from textmix.core.steps import PaddingSpec, Schema, Step, StreamTransform, Transform
 from textmix.core.streams import Cursor, Opener, State, Stream
 
 _PADDED_VALUES = 1 << 20  # Padding inflates short examples, so blocks are cut to this first.
 
 
 @dataclasses.dataclass(frozen=True)
-class PadStage(Stage):
+class PadTransform(StreamTransform):
     """Keeps blocks small enough to be padded. `room` has the lengths to which they will be."""
 
     room: Mapping[str, int]
@@ -32,7 +32,7 @@ def filler(spec: specs.TensorSpec, role: PaddingSpec | None) -> Any:
     return role.pad_id if role and spec.dtype.is_integer else 0
 
 
-def _pad_stage(schema: Schema, lengths: trimming.Lengths) -> PadStage:
+def _pad_stage(schema: Schema, lengths: trimming.Lengths) -> PadTransform:
     limits = {key: trimming.limits_of(key, length) for key, length in lengths.items()}
     values = sum(math.prod(limit or 1 for limit in sizes) for sizes in limits.values())
     count = max(1, _PADDED_VALUES // values)
@@ -41,7 +41,7 @@ def _pad_stage(schema: Schema, lengths: trimming.Lengths) -> PadStage:
         return streams.resized(opener, share, count)
 
     firsts = {key: limits[key][0] for key in trimming.leaders(schema, lengths)}
-    return PadStage("resize", schema, wrap, {key: size for key, size in firsts.items() if size})
+    return PadTransform("resize", schema, wrap, {key: size for key, size in firsts.items() if size})
 
 
 def _padded(column: pa.Array, shape: Sequence[int | None], pad: Any) -> pa.Array:
@@ -112,7 +112,7 @@ def check_fixed(schema: Schema) -> None:
             )
 
 
-def batch_stage(schema: Schema, size: int, drop_remainder: bool) -> Stage:
+def batch_stage(schema: Schema, size: int, drop_remainder: bool) -> StreamTransform:
     """Returns the stage after which every block is a whole number of batches."""
     check_fixed(schema)
 
@@ -132,4 +132,4 @@ def batch_stage(schema: Schema, size: int, drop_remainder: bool) -> Stage:
 
         return stream
 
-    return Stage("batch", schema, wrap)
+    return StreamTransform("batch", schema, wrap)

@@ -1,7 +1,7 @@
 """The transforms that turn any stream of examples into rows.
 
-Each list has one `RowStage`. On a plain dataset, that stage runs the schedule on its one stream.
-For a task or mixture, the registry takes the list apart there: the steps before it go to each
+Each list has one `RowTransform`. On a plain dataset, that runs the schedule on its one stream.
+For a task or mixture, the compiler takes the list apart there: the steps before it go to each
 task's reader, and those after it run on the filled rows.
 """
 
@@ -10,13 +10,13 @@ import functools
 from collections.abc import Sequence
 
 from textmix.converters import fitting, padding
-from textmix.converters.layouts import RowLayout
-from textmix.converters.recipes import Feed, Purpose, Recipe
 from textmix.core import trimming
 from textmix.core.errors import TextmixError, check_positive
 from textmix.core.shards import WHOLE, ShardInfo
-from textmix.core.steps import Schema, Stage, Step, Transform, select
+from textmix.core.steps import Schema, Step, StreamTransform, Transform, select
 from textmix.core.streams import Opener
+from textmix.engine.engine import Feed, Purpose, Recipe
+from textmix.engine.layouts import RowLayout
 from textmix.readers.plans import Plan
 from textmix.readers.streamed import StreamedReader
 from textmix.schedule.options import Packing
@@ -24,11 +24,11 @@ from textmix.schedule.tree import Node
 
 
 @dataclasses.dataclass(frozen=True)
-class RowStage(Stage):
+class RowTransform(StreamTransform):
     layout: RowLayout
 
 
-def _row_stage(layout: RowLayout) -> RowStage:
+def _row_stage(layout: RowLayout) -> RowTransform:
     def wrap(opener: Opener, share: float) -> Opener:
         def reader(shard: ShardInfo, purpose: Purpose) -> StreamedReader:
             return StreamedReader(lambda: Plan(opener, layout.examples), (), layout.fit())
@@ -36,7 +36,7 @@ def _row_stage(layout: RowLayout) -> RowStage:
         recipe = Recipe(Node.of_one_task("examples"), [Feed("examples", 0, reader)], layout)
         return functools.partial(recipe.stream, WHOLE, share)
 
-    return RowStage("pack" if layout.packing else "pad", layout.schema, wrap, layout)
+    return RowTransform("pack" if layout.packing else "pad", layout.schema, wrap, layout)
 
 
 def _checked_lengths(schema: Schema, lengths: trimming.Lengths) -> dict[str, int]:

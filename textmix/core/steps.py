@@ -9,9 +9,9 @@ from typing import Any
 
 from textmix.core import specs
 from textmix.core.blocks import Block
-from textmix.core.demand import Demand, FieldUse
 from textmix.core.errors import TextmixError, choices
 from textmix.core.lazy import tf
+from textmix.core.projection import FieldUse, Projection
 from textmix.core.spans import Spans
 from textmix.core.streams import Opener
 
@@ -97,7 +97,7 @@ class Step:
     graph: Callable[[tf.data.Dataset], tf.data.Dataset] | None = None
     python: bool = False
     use: FieldUse | None = None
-    narrowed: Callable[[Demand], Step] | None = None
+    narrowed: Callable[[Projection], Step] | None = None
     on_spans: Callable[[Spans], Spans] | None = None
 
     @property
@@ -107,7 +107,7 @@ class Step:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
+class StreamTransform:
     """A change to a whole stream, such as packing. `wrap` also gets the stream's share."""
 
     name: str
@@ -115,7 +115,7 @@ class Stage:
     wrap: Callable[[Opener, float], Opener]
 
 
-Transform = Step | Stage
+Transform = Step | StreamTransform
 
 
 def describe(error: BaseException) -> str:

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from textmix.core import columns, dtypes, specs
 from textmix.core.blocks import Block, Count
-from textmix.core.demand import FieldUse
 from textmix.core.errors import TextmixError, check_positive
+from textmix.core.projection import FieldUse
 from textmix.core.spans import Spans
 from textmix.core.steps import Schema, Step
 

@@ -18,7 +18,7 @@ _UPLOAD_MEMORY_BYTES = 32 << 20  # A larger file waits for its upload in the tem
 
 
 def open_file(path: PathLike) -> IO[bytes]:
-    """Opens a file. Its reads are neither retried nor checked, unlike those of `storage.Reader`."""
+    """Opens a file. Its reads are neither retried nor checked, unlike a `storage.RangeFile`'s."""
     system, inner = paths.locate(path)
     return retried("read", path, lambda: system.open(inner, "rb"))
 

@@ -40,7 +40,7 @@ def read(file: files.File, start: int, stop: int) -> bytes:
         raise TextmixError(str(error)) from error
 
 
-class Reader(io.RawIOBase):
+class RangeFile(io.RawIOBase):
     """A file object that opens its file anew for each read."""
 
     def __init__(self, file: files.File):

@@ -32,7 +32,7 @@ def _local_path(file: files.File) -> str:
         return file.path
     copy = files.home() / "copies" / hashlib.sha256(repr(file).encode()).hexdigest()
     if not copy.exists():
-        with storage.Reader(file) as remote, files.replacing(copy) as out:
+        with storage.RangeFile(file) as remote, files.replacing(copy) as out:
             shutil.copyfileobj(remote, out, 8 << 20)
     return str(copy)
 

@@ -19,7 +19,7 @@ from textmix.core.errors import TextmixError
 from textmix.files import storage
 from textmix.formats import decoding
 from textmix.formats.bad_records import BadRecords
-from textmix.readers.chunks import Chunk, Location, Piece
+from textmix.readers.chunks import ChunkReader, Location, Records
 
 _LINK = "it is a hard link. Make the archive with `tar --hard-dereference`."
 
@@ -106,7 +106,7 @@ class Documents:
             return str(error).removeprefix(path).lstrip(", ")
         return text.removeprefix(codecs.BOM_UTF8)
 
-    def _pieces(self, file: files.File) -> Iterator[Piece]:
+    def _pieces(self, file: files.File) -> Iterator[Records]:
         held: list[tuple[int, bytes, bytes]] = []
         size = skipped = 0
         for row, (path, content) in enumerate(self._contents(file)):
@@ -121,15 +121,15 @@ class Documents:
         if held or skipped:
             yield _piece(held, skipped)
 
-    def chunk(self, file: files.File) -> Chunk:
+    def chunk(self, file: files.File) -> ChunkReader:
         def where(row: int) -> Location:
             return Location(file.path, row + 1, "document")
 
         read = functools.partial(self._pieces, file)
-        return Chunk(read, self.storage.size(file) + 64, where, group=file.path)
+        return ChunkReader(read, self.storage.size(file) + 64, where, group=file.path)
 
 
-def _piece(held: list[tuple[int, bytes, bytes]], skipped: int) -> Piece:
+def _piece(held: list[tuple[int, bytes, bytes]], skipped: int) -> Records:
     rows, paths, texts = ([each[field] for each in held] for field in range(3))
     found = {"path": pa.array(paths, pa.large_binary()), "text": pa.array(texts, pa.large_binary())}
-    return Piece(columns.struct(found, len(held)), skipped, np.array(rows, np.int64))
+    return Records(columns.struct(found, len(held)), skipped, np.array(rows, np.int64))

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from textmix.core import columns, demand, specs
+from textmix.core import columns, projection, specs
 from textmix.core.blocks import Block
-from textmix.core.demand import RECORD, Demand
 from textmix.core.errors import TextmixError, choices
+from textmix.core.projection import RECORD, Projection
 from textmix.core.steps import Schema, Step
 from textmix.formats import python_values, selection
-from textmix.readers.chunks import Chunk, Listing, Piece
+from textmix.readers.chunks import ChunkReader, Listing, Records
 
 Key = str | tuple[str, ...] | None
 
@@ -46,9 +46,9 @@ def draw(value: Any, salt: int = 0) -> float:
     return (int.from_bytes(digest[:8]) >> 11) / (1 << 53)
 
 
-def _paths(spec: specs.Spec, key: str) -> frozenset[demand.Path]:
+def _paths(spec: specs.Spec, key: str) -> frozenset[projection.Path]:
     """Returns the paths of the values within a field, which must exist."""
-    all_paths = demand.paths(spec)
+    all_paths = projection.paths(spec)
     within = {path for path in all_paths if f"{'.'.join(path)}.".startswith(f"{key}.")}
     if not within:
         hint = choices(key, filter(None, map(".".join, all_paths)), "fields")
@@ -109,29 +109,29 @@ class Share:
 
         return Step("holdout", schema, run)
 
-    def of(self, listing: Listing, wanted: Demand | None = None) -> Listing:
+    def of(self, listing: Listing, wanted: Projection | None = None) -> Listing:
         """Returns the listing of the share, for a task that needs this of each record."""
         needed = wanted or python_values.read_all(listing.spec)
         if isinstance(self.key, str):
             needed = dataclasses.replace(needed, read=needed.read | _paths(listing.spec, self.key))
         else:
-            needed = dataclasses.replace(needed, written=frozenset(demand.EVERY_FIELD))
+            needed = dataclasses.replace(needed, written=frozenset(projection.EVERY_FIELD))
         inner = listing.narrowed(needed)
         drops_record = inner.spec != listing.spec and not (wanted and wanted.written)
 
-        def own(parse: Callable[[], Piece]) -> Piece:
+        def own(parse: Callable[[], Records]) -> Records:
             piece = parse()
             data, kept = piece.data, self.kept(piece.data, listing.spec, listing.located)
             if drops_record:
                 fields = {key: each for key, each in columns.fields(data).items() if key != RECORD}
                 data = columns.struct(fields, len(data))
-            return Piece(columns.take(data, kept), piece.skipped, piece.rows[kept])
+            return Records(columns.take(data, kept), piece.skipped, piece.rows[kept])
 
-        def chunk(whole: Chunk) -> Chunk:
-            def unparsed() -> Iterator[Callable[[], Piece]]:
+        def chunk(whole: ChunkReader) -> ChunkReader:
+            def unparsed() -> Iterator[Callable[[], Records]]:
                 return (functools.partial(own, parse) for parse in whole.lazy_pieces())
 
-            def read() -> Iterator[Piece]:
+            def read() -> Iterator[Records]:
                 return (parse() for parse in unparsed())
 
             return dataclasses.replace(

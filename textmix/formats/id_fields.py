@@ -2,7 +2,7 @@
 
 The fields that are parsed fill the shuffle's pools, and so decide the order. A parsed field must
 also have one type. So ids are taken from the records as they were written, and travel beside the
-data, in `Piece.ids`. A record with no id has an empty text there.
+data, in `Records.ids`. A record with no id has an empty text there.
 """
 
 import dataclasses
@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from textmix.core import columns, demand, dtypes, specs
+from textmix.core import columns, dtypes, projection, specs
 from textmix.core.compiled import compiled
-from textmix.core.demand import RECORD, Demand, Path
+from textmix.core.projection import RECORD, Path, Projection
 from textmix.formats import python_values
 from textmix.readers import document_ids
-from textmix.readers.chunks import Chunk, Listing, Piece
+from textmix.readers.chunks import ChunkReader, Listing, Records
 
 _QUOTE, _BACKSLASH, _COLON, _COMMA, _MINUS = b'"\\:,-'
 _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
@@ -27,7 +27,7 @@ _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
 
 def path_in(spec: specs.Spec, field: str) -> Path | None:
     """Returns the path of a field with this name or dotted path, if it can hold ids."""
-    for path in sorted(demand.paths(spec), key=len):
+    for path in sorted(projection.paths(spec), key=len):
         if path and ".".join(path) == field:
             leaf = functools.reduce(lambda part, key: part[key], path, spec)
             is_scalar = specs.is_leaf(leaf) and leaf.rank == 0
@@ -161,22 +161,22 @@ def stated_ids(data: pa.Array, path: Path) -> pa.Array:
     return pa.array(values, pa.large_binary())
 
 
-def _changed(chunk: Chunk, change: Callable[[Piece], Piece]) -> Chunk:
+def _changed(chunk: ChunkReader, change: Callable[[Records], Records]) -> ChunkReader:
     """Returns a chunk whose pieces pass through a function."""
 
-    def read() -> Iterator[Piece]:
+    def read() -> Iterator[Records]:
         return map(change, chunk.numbered())
 
-    def parsed(parse: Callable[[], Piece]) -> Piece:
+    def parsed(parse: Callable[[], Records]) -> Records:
         return change(parse())
 
-    def unparsed() -> Iterator[Callable[[], Piece]]:
+    def unparsed() -> Iterator[Callable[[], Records]]:
         return (functools.partial(parsed, parse) for parse in chunk.lazy_pieces())
 
     return dataclasses.replace(chunk, read=read, unparsed=unparsed)
 
 
-def _with_record(listing: Listing, wanted: Demand | None, path: Path) -> Listing:
+def _with_record(listing: Listing, wanted: Projection | None, path: Path) -> Listing:
     wanted = wanted or python_values.read_all(listing.spec)
     return listing.narrowed(dataclasses.replace(wanted, written=wanted.written | {path}))
 
@@ -190,8 +190,8 @@ class IdReader:
         self._table = functools.lru_cache(64)(self._read)
 
     @functools.cached_property
-    def _chunks(self) -> list[Chunk]:
-        return list(_with_record(self._listing, Demand(), self._path).chunks)
+    def _chunks(self) -> list[ChunkReader]:
+        return list(_with_record(self._listing, Projection(), self._path).chunks)
 
     def _read(self, number: int) -> tuple[np.ndarray, pa.Array]:
         rows = [np.zeros(0, np.int64)]
@@ -207,7 +207,7 @@ class IdReader:
         return all_ids.take(np.searchsorted(all_rows, rows))
 
 
-def with_ids(listing: Listing, wanted: Demand | None, path: Path, may_recut: bool) -> Listing:
+def with_ids(listing: Listing, wanted: Projection | None, path: Path, may_recut: bool) -> Listing:
     """Returns `listing.narrowed(wanted)`, with the stated ids in each piece.
 
     Args:
@@ -221,7 +221,7 @@ def with_ids(listing: Listing, wanted: Demand | None, path: Path, may_recut: boo
     if listing.on_demand and not may_recut:
         reader = IdReader(listing, path)
 
-        def add_apart(number: int, piece: Piece) -> Piece:
+        def add_apart(number: int, piece: Records) -> Records:
             return dataclasses.replace(piece, ids=reader.ids(number, piece.rows))
 
         chunks = [
@@ -230,7 +230,7 @@ def with_ids(listing: Listing, wanted: Demand | None, path: Path, may_recut: boo
         ]
         return dataclasses.replace(narrowed, chunks=chunks)
 
-    def add(piece: Piece) -> Piece:
+    def add(piece: Records) -> Records:
         data = piece.data
         if RECORD not in narrowed.spec and python_values.has_records(data):
             fields = {key: data.field(key) for key in narrowed.spec}

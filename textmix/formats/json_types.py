@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from textmix.core.demand import Path
 from textmix.core.errors import TextmixError, choices
+from textmix.core.projection import Path
 from textmix.formats import tables
 
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false"}

@@ -19,7 +19,7 @@ from textmix.files.storage import PIECE_BYTES
 from textmix.formats import decoding, record_index
 from textmix.formats.bad_records import BadRecords
 from textmix.readers import spooling
-from textmix.readers.chunks import Chunk, Location, Piece
+from textmix.readers.chunks import ChunkReader, Location, Records
 
 _LF, _CR = b"\n\r"
 _SHORTEN = "Cut the text into shorter lines, or read whole files with TextFileDataSource."
@@ -244,13 +244,15 @@ class PlainText(TextFile):
         return _has_cr_and_no_lf(itertools.chain([self.head], rest))
 
 
-def piece_of(parsed: Parsed, before: int, bad: BadRecords, where: Callable[[int], object]) -> Piece:
+def piece_of(
+    parsed: Parsed, before: int, bad: BadRecords, where: Callable[[int], object]
+) -> Records:
     """Returns the piece of a block that follows `before` lines of its chunk."""
     faults = {before + line: fault for line, fault in parsed.faults.items()}
-    return Piece(parsed.data, bad.handle(faults, where), before + parsed.lines)
+    return Records(parsed.data, bad.handle(faults, where), before + parsed.lines)
 
 
-def filled(pieces: Iterable[Piece]) -> Iterator[Piece]:
+def filled(pieces: Iterable[Records]) -> Iterator[Records]:
     return (piece for piece in pieces if piece.skipped or len(piece.data))
 
 
@@ -259,19 +261,19 @@ def chunks(
     parser: Callable[[bytes], Parsed],
     bad: BadRecords,
     count: Callable[[bytes], int] = _count_lines,
-) -> list[Chunk]:
+) -> list[ChunkReader]:
     """Cuts files that hold a record a line into chunks, without reading them.
 
     `count` gives the number of records in a block, if none of them is bad.
     """
 
-    def chunk(text: TextFile, start: int, stop: int | None, size: int) -> Chunk:
+    def chunk(text: TextFile, start: int, stop: int | None, size: int) -> ChunkReader:
         blame = functools.partial(text.roughly_where if bad.skips else text.where, start)
 
-        def parse(block: bytes, before: int) -> Piece:
+        def parse(block: bytes, before: int) -> Records:
             return piece_of(parser(block), before, bad, blame)
 
-        def unparsed() -> Iterator[Callable[[], Piece]]:
+        def unparsed() -> Iterator[Callable[[], Records]]:
             before = 0
             for block in text.blocks(start, stop):
                 yield functools.partial(parse, block, before)
@@ -283,12 +285,12 @@ def chunks(
                 collections.deque(unparsed(), maxlen=0)
             return text.range_lines[start]
 
-        def read() -> Iterator[Piece]:
+        def read() -> Iterator[Records]:
             return filled(piece() for piece in unparsed())
 
         where = functools.partial(text.where, start)
         counter = None if bad.skips else lambda: map(count, text.blocks(start, stop))
-        return Chunk(
+        return ChunkReader(
             read,
             size,
             where,

@@ -13,7 +13,7 @@ from textmix.core import columns
 from textmix.core.errors import TextmixError
 from textmix.files import storage
 from textmix.formats import token_arrays
-from textmix.readers.chunks import Chunk, Location, Piece
+from textmix.readers.chunks import ChunkReader, Location, Records
 
 _MAGIC = b"MMIDIDX\0\0"
 # The magic, the version, the type code, and the numbers of sequences and of document boundaries.
@@ -82,7 +82,7 @@ class Pair:
             )
         return found
 
-    def _read(self, first: int, stop: int) -> Iterator[Piece]:
+    def _read(self, first: int, stop: int) -> Iterator[Records]:
         boundaries = self._boundaries(first, stop)
         edges = self._offsets(*boundaries[[0, -1]].tolist())[boundaries - boundaries[0]]
         while len(edges) > 1:
@@ -95,7 +95,7 @@ class Pair:
     def _where(self, first: int, row: int) -> Location:
         return Location(self.data.path, first + row + 1, "document")
 
-    def chunks(self, size: int) -> list[Chunk]:
+    def chunks(self, size: int) -> list[ChunkReader]:
         """Cuts the documents into equally many a chunk, so that the index need not be read."""
         mean = (self.data.size + 8 * self.documents) / max(self.documents, 1)
         step, found = max(round(size / max(mean, 1)), 1), []
@@ -103,7 +103,7 @@ class Pair:
             count = min(step, self.documents - first)
             read = functools.partial(self._read, first, first + count)
             where = functools.partial(self._where, first)
-            found.append(Chunk(read, int(count * mean), where, count, self.data.path))
+            found.append(ChunkReader(read, int(count * mean), where, count, self.data.path))
         return found
 
 

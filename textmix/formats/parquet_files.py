@@ -20,7 +20,7 @@ from textmix.formats.bad_records import BadRecords
 from textmix.formats.row_ranges import RowRange
 from textmix.formats.selection import Selection
 from textmix.readers import spooling
-from textmix.readers.chunks import Chunk
+from textmix.readers.chunks import ChunkReader
 
 _FOOTERS_AT_ONCE = 32
 _BATCH_ROWS = 2048  # Bounds a batch of values that a dictionary makes look small.
@@ -48,7 +48,7 @@ class ParquetFile(NamedTuple):
 @functools.lru_cache(1 << 15)  # A task lists its files several times as it starts.
 def _open(file: files.File) -> ParquetFile:
     with _explained(file):
-        footer = pq.read_metadata(storage.Reader(file))
+        footer = pq.read_metadata(storage.RangeFile(file))
         return ParquetFile(file, footer, footer.schema.to_arrow_schema())
 
 
@@ -81,7 +81,7 @@ class _RowGroups:
 
     def _batches(self, names: Sequence[str], unit: str | None) -> Iterator[pa.RecordBatch]:
         reader = pq.ParquetFile(
-            storage.Reader(self.opened.file),
+            storage.RangeFile(self.opened.file),
             metadata=self.opened.footer,
             buffer_size=PIECE_BYTES * storage.pieces_per_chunk([self.opened.file]),
             pre_buffer=False,
@@ -176,14 +176,14 @@ def _for_file(chosen: Selection, opened: ParquetFile, first: ParquetFile) -> Sel
     return dataclasses.replace(chosen, ignored=odd)
 
 
-def chunks(opened: Sequence[ParquetFile], chosen: Selection, bad: BadRecords) -> list[Chunk]:
+def chunks(opened: Sequence[ParquetFile], chosen: Selection, bad: BadRecords) -> list[ChunkReader]:
     """Returns the chunks of some files. Their edges do not depend on what a task needs."""
     least = PIECE_BYTES * storage.pieces_per_chunk([each.file for each in opened]) // 2
     every = [field.name for field in chosen.kind]
     by_file = [list(_row_groups(each, every, least)) for each in opened]
     large = spooling.threshold(sum(run.size for runs in by_file for run in runs))
 
-    def of_file(file: ParquetFile, runs: list[_RowGroups]) -> list[Chunk]:
+    def of_file(file: ParquetFile, runs: list[_RowGroups]) -> list[ChunkReader]:
         own = functools.cache(functools.partial(_for_file, chosen, file, opened[0]))
         if chosen.demand:  # Without one, it may yet turn out that no step reads the odd field.
             own()

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from textmix.core import columns, dtypes, specs
-from textmix.core.demand import RECORD, Demand, Path, paths
 from textmix.core.errors import TextmixError
+from textmix.core.projection import RECORD, Path, Projection, paths
 from textmix.formats import table_values, tables
 
 _STATE_TYPES = "Return one type for all examples, or state it in output_types."
@@ -149,7 +149,10 @@ def infer(values: Sequence[Any], known: specs.Spec = None, rank: int = 0) -> spe
 
 
 def to_column(
-    rows: Sequence[Any], spec: specs.Spec, demand: Demand, is_lenient: Callable[[int, Path], bool]
+    rows: Sequence[Any],
+    spec: specs.Spec,
+    demand: Projection,
+    is_lenient: Callable[[int, Path], bool],
 ) -> pa.Array:
     """Returns the column of some dicts, with the fields that `demand` asks for.
 
@@ -191,8 +194,8 @@ def to_column(
     return columns.struct({**columns.fields(data), RECORD: record_column(rows)}, len(rows))
 
 
-def read_all(spec: specs.Spec) -> Demand:
-    return Demand(paths(spec))
+def read_all(spec: specs.Spec) -> Projection:
+    return Projection(paths(spec))
 
 
 def _picked(value: Any, path: Path) -> Any:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from textmix.core.errors import TextmixError
 from textmix.formats import tables
 from textmix.formats.bad_records import BadRecords
-from textmix.readers.chunks import Chunk, Location, Piece
+from textmix.readers.chunks import ChunkReader, Location, Records
 
 # From rows to the column of the good ones, and what is wrong with each of the others.
 Decoder = Callable[[Any], tuple[pa.Array, dict[int, str]]]
@@ -27,7 +27,7 @@ class RowRange:
       size: About how many bytes they take.
       first: The index of the first in its file.
       count: How many there are, if known.
-      spooled: As in `Chunk`.
+      spooled: As in `ChunkReader`.
     """
 
     path: str
@@ -82,13 +82,13 @@ def counted(read: Callable[[], Iterator[Any]], path: str, stated: int | None) ->
 
 def chunk(
     part: RowRange, decode: Decoder, bad: BadRecords, unit: str, shift: Callable[[], int] = int
-) -> Chunk:
+) -> ChunkReader:
     """Returns a range's chunk. `shift` adds to `part.first` what only a scan can tell."""
 
     def where(row: int) -> Location:
         return Location(part.path, part.first + shift() + row + 1, unit)
 
-    def read() -> Iterator[Piece]:
+    def read() -> Iterator[Records]:
         before = 0
         for rows in part.read():
             column, faults = decode(rows)
@@ -96,8 +96,8 @@ def chunk(
             kept = before + np.delete(np.arange(len(rows)), list(faults))
             before += len(rows)
             for data in tables.cut(column):
-                yield Piece(data, skipped, kept[: len(data)])
+                yield Records(data, skipped, kept[: len(data)])
                 skipped, kept = 0, kept[len(data) :]
 
     count = None if bad.skips else part.count
-    return Chunk(read, part.size, where, count, part.path, spooled=part.spooled)
+    return ChunkReader(read, part.size, where, count, part.path, spooled=part.spooled)

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from textmix.core import columns, specs
-from textmix.core.demand import RECORD, Demand, Path
 from textmix.core.errors import TextmixError
+from textmix.core.projection import RECORD, Path, Projection
 from textmix.formats import python_values, table_values, tables
 
 Defaults = Mapping[str, Any]
@@ -80,7 +80,7 @@ class Selection:
     kind: pa.DataType
     fields: Sequence[str] | None = None
     defaults: Defaults = dataclasses.field(default_factory=dict)
-    demand: Demand | None = None
+    demand: Projection | None = None
     ignored: Collection[str] = ()
     rare: Sequence[str] = ()
 

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from absl import logging
 
 from textmix.core import columns, specs
-from textmix.core.demand import Path
 from textmix.core.errors import TextmixError, choices
+from textmix.core.projection import Path
 from textmix.files import storage
 from textmix.files.storage import PIECE_BYTES
 

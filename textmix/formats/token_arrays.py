@@ -14,20 +14,20 @@ from textmix.core import columns, specs
 from textmix.core.errors import TextmixError
 from textmix.files import storage
 from textmix.formats import tables, token_ids
-from textmix.readers.chunks import Chunk, Location, Piece
+from textmix.readers.chunks import ChunkReader, Location, Records
 
 SPEC = {"targets": specs.dense([None], np.int32)}
 _HEADER_BYTES = 4096
 _SLACK = 4096  # How many ids are read past a range, in the hope that its last document ends there.
 
 
-def pieces(path: str, ids: np.ndarray, lengths: np.ndarray) -> Iterator[Piece]:
+def pieces(path: str, ids: np.ndarray, lengths: np.ndarray) -> Iterator[Records]:
     """Yields documents of these lengths, as the feature `targets`."""
     narrow = ids.astype(np.int32, copy=False)
     if not np.can_cast(ids.dtype, np.int32) and len(wrong := ids[narrow != ids]):
         raise TextmixError(f"{path} holds {wrong[0]}, which is no token id. Check its dtype.")
     data = columns.struct({"targets": columns.rows(narrow, lengths)}, len(lengths))
-    return map(Piece, tables.cut(data) if len(lengths) else ())
+    return map(Records, tables.cut(data) if len(lengths) else ())
 
 
 def chunk_bytes(listed: Sequence[files.File]) -> int:
@@ -89,12 +89,12 @@ class TokenArray:
     def _where(self, index: int) -> Location:
         return Location(self.file.path, index + 1, "document")
 
-    def chunks_of_length(self, length: int, size: int) -> list[Chunk]:
+    def chunks_of_length(self, length: int, size: int) -> list[ChunkReader]:
         """Cuts the file every `length` ids. The last document may be shorter."""
         step = max(size // self.dtype.itemsize // length, 1) * length
 
-        def chunk(start: int, stop: int) -> Chunk:
-            def read() -> Iterator[Piece]:
+        def chunk(start: int, stop: int) -> ChunkReader:
+            def read() -> Iterator[Records]:
                 lengths = np.diff([*range(start, stop, length), stop])
                 return pieces(self.file.path, self.ids(start, stop), lengths)
 
@@ -102,7 +102,9 @@ class TokenArray:
                 return self._where(start // length + row)
 
             count = -(-(stop - start) // length)
-            return Chunk(read, (stop - start) * self.dtype.itemsize, where, count, self.file.path)
+            return ChunkReader(
+                read, (stop - start) * self.dtype.itemsize, where, count, self.file.path
+            )
 
         return [chunk(at, min(at + step, self.count)) for at in range(0, self.count, step)]
 
@@ -124,13 +126,13 @@ class TokenArray:
             ids, edges = np.append(ids, more), np.append(edges, len(ids) + ends)
         return ids[edges[0] : edges[count]], np.diff(edges[: count + 1])
 
-    def chunks_by_eos(self, eos_id: int, size: int) -> list[Chunk]:
+    def chunks_by_eos(self, eos_id: int, size: int) -> list[ChunkReader]:
         """Cuts the file after each `eos_id`. A chunk has the documents that start in it."""
         if not np.iinfo(self.dtype).min <= eos_id <= np.iinfo(self.dtype).max:
             raise TextmixError(f"{self.file.path} holds {self.dtype}, so never eos_id={eos_id}.")
         edges, counts = [*range(0, self.count, size // self.dtype.itemsize), self.count], {}
 
-        def read(index: int) -> Iterator[Piece]:
+        def read(index: int) -> Iterator[Records]:
             ids, lengths = self._starting_in(edges[index], edges[index + 1], eos_id)
             counts[index] = len(lengths)
             return pieces(self.file.path, ids, lengths)
@@ -144,7 +146,7 @@ class TokenArray:
             return self._where(sum(map(count, range(index))) + row)
 
         return [
-            Chunk(
+            ChunkReader(
                 functools.partial(read, index),
                 (stop - start) * self.dtype.itemsize,
                 functools.partial(where, index),

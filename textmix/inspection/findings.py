@@ -5,7 +5,7 @@ from typing import Any
 
 from textmix.inspection.tables import number, percent
 from textmix.inspection.text import printable
-from textmix.readers import sharding
+from textmix.order import dealing
 
 MANY_EPOCHS, HEAVY_CUT, MANY_UNKNOWN, MOST_DROPPED = 4, 0.1, 0.01, 0.5
 _NAMED = 5
@@ -47,9 +47,9 @@ _KINDS = {
     ),
     "dropped": ("Filters drop most examples", "Check that the filters do what you mean."),
     "malformed": ("Bad records are skipped", 'Read with on_error="raise" to see the first.'),
-    "few_files": ("Too few files for the lanes", sharding.REMEDY),
-    "uneven_files": ("Files too uneven for the lanes", sharding.REMEDY),
-    "large_files": ("Very large compressed files", sharding.REMEDY),
+    "few_files": ("Too few files for the lanes", dealing.REMEDY),
+    "uneven_files": ("Files too uneven for the lanes", dealing.REMEDY),
+    "large_files": ("Very large compressed files", dealing.REMEDY),
     "loop": (
         "Steps that run per example",
         "To make one fast, keep to element-wise string and number ops on scalars, write it for "

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from textmix.compiler import rows
 from textmix.converters.base import FeatureConverter
 from textmix.core import providers
 from textmix.core.shards import ShardInfo
-from textmix.inspection import courses, miniatures
-from textmix.inspection.courses import EPOCHS, EXAMPLES, TOKENS, Course
+from textmix.inspection import dry_run, simulation
+from textmix.inspection.dry_run import EPOCHS, EXAMPLES, TOKENS, Course
 from textmix.inspection.lengths import ratio
 from textmix.inspection.measuring import Measured
 from textmix.loader import arguments
 from textmix.readers.requests import Host, ReadRequest
-from textmix.registry import rows
 from textmix.registry.mixture import Mixture
 from textmix.schedule.options import Packing, splits
 
@@ -96,10 +96,10 @@ class Forecast:
         indices = {task.name: index for index, task in enumerate(tasks)}
         self._task_of_queue = np.array([indices[self.recipe.tasks[feed.task]] for feed in feeds])
         self._samples = [
-            miniatures.sample_of(feed, tasks[index])
+            simulation.sample_of(feed, tasks[index])
             for feed, index in zip(feeds, self._task_of_queue, strict=True)
         ]
-        self._miniature = miniatures.Miniature(self.recipe, self._samples)
+        self._miniature = simulation.Miniature(self.recipe, self._samples)
         self._stages = list(map(self._miniature.at_rates, self.recipe.root.stages.values()))
 
         is_stored = request.use_cached or all(feed.is_stored for feed in feeds)
@@ -123,7 +123,7 @@ class Forecast:
         )
         recipe = rows.recipe_of(provider, as_in_loader, converter)
         epoch_examples = self._miniature.epoch_examples
-        return courses.replay(recipe, steps, self._batch_size, lanes, epoch_examples)
+        return dry_run.replay(recipe, steps, self._batch_size, lanes, epoch_examples)
 
     def _by_task(self, by_queue: np.ndarray) -> np.ndarray:
         """Adds up over the last axis, as a task that is reached twice has two queues."""
@@ -203,7 +203,7 @@ class Forecast:
             "exact": self.is_exact,
             "steps": stage_ends[-1],
             "stage_ends": stage_ends,
-            "span_ends": courses.span_ends(self._steps).tolist(),
+            "span_ends": dry_run.span_ends(self._steps).tolist(),
         }
 
     def _padding(self, course: Course, row_count: float, names: Mapping[str, str]) -> dict:
@@ -258,7 +258,7 @@ class Forecast:
         limit = len(shares)
         points = np.unique(np.linspace(0, limit - 1, _CONTEXT_POINTS).round().astype(int))
         return {
-            "feature": courses.context_feature(self.recipe),
+            "feature": dry_run.context_feature(self.recipe),
             "limit": limit,
             "mean": float(shares @ np.arange(limit)),
             "median": int(np.flatnonzero(at_least >= 0.5)[-1]),

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from textmix.compiler import checks, losses
 from textmix.converters import fitting
 from textmix.core import blocks, columns
 from textmix.core.blocks import Block, Count
@@ -15,7 +16,7 @@ from textmix.inspection import sampling, tracing
 from textmix.inspection.sampling import Leg, Part
 from textmix.preprocessors import eos
 from textmix.readers.requests import ReadRequest
-from textmix.registry import checks, losses, statistics
+from textmix.registry import statistics
 from textmix.vocabularies.feature import Feature
 
 _TRACED = 64

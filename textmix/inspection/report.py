@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tqdm
 
+from textmix.compiler import checks, members, rows
 from textmix.converters.decoder import LMFeatureConverter
 from textmix.converters.naming import converter_named, packing_named
 from textmix.core import providers
@@ -16,9 +17,8 @@ from textmix.inspection import drawing, findings, lengths
 from textmix.inspection.forecasts import Forecast, mixes_itself
 from textmix.inspection.lengths import ratio
 from textmix.inspection.measuring import Measured, measure
-from textmix.readers import sharding
+from textmix.order import dealing
 from textmix.readers.requests import Host, ReadRequest, read_request
-from textmix.registry import checks, members, rows
 from textmix.registry.mixture import Mixture
 from textmix.schedule.options import Packing, truncates
 
@@ -118,7 +118,7 @@ def _file_concerns(task: Any, request: ReadRequest, lanes: int) -> dict[str, str
     if request.use_cached or not hasattr(task, "source"):
         return {}
     listing = task.source._listing(request.split)
-    return dict(sharding.concerns(listing, lanes)) if listing else {}
+    return dict(dealing.concerns(listing, lanes)) if listing else {}
 
 
 def _features(

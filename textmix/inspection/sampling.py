@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from textmix.compiler import provider_plan
+from textmix.compiler import tasks as task_plan
 from textmix.core import blocks, providers, specs, trimming
 from textmix.core.blocks import Block
 from textmix.core.steps import Schema, Step, Transform
@@ -13,7 +15,6 @@ from textmix.preprocessors.pipeline import Pipeline
 from textmix.readers import epochs
 from textmix.readers.plans import Plan
 from textmix.readers.requests import ReadRequest
-from textmix.registry import provider_plan, task_plan
 
 _SAMPLE_BYTES = 32 << 20
 _GROWTH = 8  # A sample grows by this factor, twice at most, where few examples come of it.

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from textmix.compiler.members import tasks_of
 from textmix.core.errors import TextmixError, check_positive, choices
-from textmix.registry.members import tasks_of
 from textmix.registry.mixture import checked_rate
 
 

@@ -9,14 +9,14 @@ from absl import logging
 
 from textmix import files
 from textmix.cache import directories
-from textmix.cache import read as cached
-from textmix.cache.read import CachedSplit
+from textmix.cache.read import splits as cached
+from textmix.cache.read.splits import CachedSplit
+from textmix.compiler.members import tasks_of
 from textmix.core.errors import TextmixError
 from textmix.loader.log import Phase
 from textmix.loader.runs import Run
 from textmix.loader.settings import Differences
 from textmix.readers.requests import Pin
-from textmix.registry.members import tasks_of
 
 _LOOK_EVERY_SECONDS = 600
 

@@ -14,10 +14,10 @@ from collections.abc import Collection
 
 from absl import logging
 
-from textmix.converters.recipes import Feed, Purpose
 from textmix.core.blocks import EPOCH
 from textmix.core.shards import ShardInfo
 from textmix.core.streams import Cursor
+from textmix.engine.engine import Feed, Purpose
 from textmix.loader import tracing
 from textmix.loader.timelines import LaneStates, Timeline
 from textmix.readers.queues import Progress

@@ -9,18 +9,18 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from textmix import files
+from textmix.compiler import rows
+from textmix.compiler.members import Orders, is_mixture, tasks_of
 from textmix.converters import padding
 from textmix.converters.base import FeatureConverter
-from textmix.converters.recipes import Recipe
 from textmix.core import providers, streams
 from textmix.core.errors import TextmixError
 from textmix.core.shards import ShardInfo
+from textmix.engine.engine import Recipe
 from textmix.loader import settings
 from textmix.loader.lists import Lists
 from textmix.loader.log import Phase
 from textmix.readers.requests import Pin, ReadRequest
-from textmix.registry import rows
-from textmix.registry.members import Orders, is_mixture, tasks_of
 from textmix.registry.mixture import Mixture
 
 _KEPT_RECIPES = 8

@@ -3,9 +3,9 @@
 import numpy as np
 import tqdm
 
-from textmix.converters.recipes import Purpose, Recipe
 from textmix.core.errors import TextmixError
 from textmix.core.pieces import DOCUMENT
+from textmix.engine.engine import Purpose, Recipe
 from textmix.loader import stretches, tracing
 from textmix.loader.timelines import Timeline
 from textmix.loader.tracing import Segment

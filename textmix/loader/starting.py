@@ -5,15 +5,15 @@ from typing import Any
 from absl import logging
 
 from textmix import files
+from textmix.compiler.members import tasks_of
 from textmix.converters.base import FeatureConverter
-from textmix.converters.recipes import Recipe
+from textmix.engine.engine import Recipe
 from textmix.loader import arguments
 from textmix.loader.lists import Lists
 from textmix.loader.log import Log, Phase
 from textmix.loader.runs import Run, as_json
 from textmix.loader.timelines import Point, Timeline
 from textmix.readers.requests import ReadRequest
-from textmix.registry.members import tasks_of
 from textmix.schedule import states
 
 _SHARING_HOSTS = 8  # If more hosts than this tokenize one lane, that is logged.

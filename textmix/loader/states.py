@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from textmix.compiler.members import Orders
 from textmix.core.errors import TextmixError
 from textmix.core.streams import STATE_VERSION
 from textmix.loader import settings
@@ -12,7 +13,6 @@ from textmix.loader.log import Change, digest_of
 from textmix.loader.runs import as_json
 from textmix.loader.timelines import LaneStates, Point, Timeline
 from textmix.migrations import OldSave
-from textmix.registry.members import Orders
 
 _KEYS = {"format_version", "settings", "step", "lanes"}
 _OF_THE_RUN = ("settings", "declared", "orders", "fingerprints", "log")

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from textmix.converters.recipes import Recipe
 from textmix.core import providers
 from textmix.core.blocks import Count
 from textmix.core.reports import Reporter
+from textmix.engine.engine import Recipe
 from textmix.loader.runs import Run
 from textmix.loader.timelines import Point
 from textmix.registry.statistics import rough_examples

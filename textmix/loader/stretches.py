@@ -10,9 +10,9 @@ import numpy as np
 
 from textmix.converters import padding
 from textmix.converters.base import is_ready
-from textmix.converters.filling import Share
 from textmix.core import columns, specs
 from textmix.core.pieces import DROPPED, ROW
+from textmix.engine.filling import Share
 from textmix.loader import tracing
 from textmix.loader.timelines import Mapper, Point, Timeline
 from textmix.schedule.lanes import Placed

@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from textmix.converters.recipes import Purpose, Recipe
+from textmix.compiler import version_changes
 from textmix.core.errors import TextmixError
 from textmix.core.shards import ShardInfo
+from textmix.engine.engine import Purpose, Recipe
 from textmix.loader.log import Change, Log, Phase
 from textmix.loader.runs import Run
-from textmix.registry import successions
 from textmix.schedule import states
 from textmix.schedule.lanes import Lane, Placed, Position
 from textmix.schedule.mixing import NEVER
@@ -56,7 +56,7 @@ def _with_joins(state: LaneState, tasks: Collection[str], epochs: Mapping[str, i
             continue
         task = by_name.get(name)
         progress = states.progress_of(task)
-        joined = successions.joining(
+        joined = version_changes.joining(
             progress.bookmark.state,
             replayed=progress.drawn_since_bookmark,
             drawn=progress.next,

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from textmix.converters import filling
-from textmix.converters.filling import Share
-from textmix.converters.recipes import Recipe
 from textmix.core import specs
 from textmix.core.errors import TextmixError
 from textmix.core.pieces import EPOCH, MEMBER, PLACE, SIZE
+from textmix.engine import filling
+from textmix.engine.engine import Recipe
+from textmix.engine.filling import Share
 
 # The features that have a value for each target position, under each converter's name for them.
 _TARGETS = ("decoder_target_tokens", "labels", "chosen_labels", "encoder_target_tokens", "targets")

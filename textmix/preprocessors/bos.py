@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from textmix.core import columns, trimming
 from textmix.core.blocks import Block
-from textmix.core.demand import FieldUse
 from textmix.core.errors import TextmixError
 from textmix.core.lazy import tf
+from textmix.core.projection import FieldUse
 from textmix.core.spans import Spans
 from textmix.core.steps import Schema, Step
 from textmix.preprocessors.roles import Features

@@ -10,7 +10,7 @@ import numpy as np
 from textmix.core import columns, seeds, specs, trimming
 from textmix.core.blocks import KEY, Block, Count
 from textmix.core.errors import TextmixError, check_positive, choices
-from textmix.core.steps import Schema, Stage, Step
+from textmix.core.steps import Schema, Step, StreamTransform
 from textmix.core.streams import Cursor, Opener, State, Stream
 from textmix.preprocessors.roles import Features
 from textmix.vocabularies.base import Vocabulary
@@ -123,9 +123,9 @@ def _joined(opener: Opener, size: int, state: State) -> Stream:
         yield block, [after, 0]
 
 
-def join_stage(schema: Schema, size: int) -> Stage:
+def join_stage(schema: Schema, size: int) -> StreamTransform:
     """Lays documents end to end and cuts rows of `size` tokens. Only the last may be shorter."""
-    return Stage(
+    return StreamTransform(
         "join documents", schema, lambda opener, _: functools.partial(_joined, opener, size)
     )
 

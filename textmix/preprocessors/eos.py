@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from textmix.core import columns, specs, trimming
 from textmix.core.blocks import Block, Count
-from textmix.core.demand import FieldUse
 from textmix.core.errors import TextmixError
 from textmix.core.lazy import tf
+from textmix.core.projection import FieldUse
 from textmix.core.recorder import gives_steps
 from textmix.core.spans import Spans
 from textmix.core.steps import Schema, Step

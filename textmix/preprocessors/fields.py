@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 from textmix import tfdata
 from textmix.core import columns, dtypes, specs
 from textmix.core.blocks import Block
-from textmix.core.demand import FieldUse, Path
 from textmix.core.errors import TextmixError, choices
 from textmix.core.lazy import tf
 from textmix.core.nesting import flatten_dict
+from textmix.core.projection import FieldUse, Path
 from textmix.core.recorder import gives_steps
 from textmix.core.steps import Schema, Step
 from textmix.formats.csv.titles import folded

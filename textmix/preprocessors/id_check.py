@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from textmix.core import columns
 from textmix.core.blocks import Block
-from textmix.core.demand import FieldUse
 from textmix.core.dtypes import dtype_of
+from textmix.core.projection import FieldUse
 from textmix.core.steps import Schema, Step
 from textmix.formats import token_ids
 from textmix.vocabularies.feature import ContinuousFeature, Feature

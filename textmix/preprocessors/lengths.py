@@ -9,9 +9,9 @@ import numpy as np
 
 from textmix.core import columns, trimming
 from textmix.core.blocks import Block, Count
-from textmix.core.demand import FieldUse
 from textmix.core.errors import TextmixError
 from textmix.core.lazy import tf
+from textmix.core.projection import FieldUse
 from textmix.core.recorder import gives_steps
 from textmix.core.steps import Schema, Step
 from textmix.tfdata import extending

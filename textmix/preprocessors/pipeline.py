@@ -12,10 +12,10 @@ from typing import Any
 
 from textmix import tfdata
 from textmix.core import seeds
-from textmix.core.demand import Demand, paths
 from textmix.core.errors import TextmixError
 from textmix.core.functions import function_name
 from textmix.core.lazy import tf
+from textmix.core.projection import Projection, paths
 from textmix.core.steps import Schema, Step, Transform, describe
 from textmix.preprocessors import roles
 from textmix.readers import epochs
@@ -77,7 +77,7 @@ class Pipeline:
     row_bytes: float = 1.0
     staged: tuple[Preprocessor, ...] = ()
     makers: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    demand: Demand | None = None
+    demand: Projection | None = None
     store: TokenStore | None = None
     has_ids: bool = False
     sample: Callable[[], Plan] | None = None
@@ -102,7 +102,7 @@ class Pipeline:
         """
         specs = [self.source(0).schema.spec, *(each.schema.spec for each in self.transforms)]
         read = paths(specs[-1]) if reads_all else paths(specs[-1], self.schema.roles)
-        demand, steps = Demand(read, paths(specs[-1])), []
+        demand, steps = Projection(read, paths(specs[-1])), []
         for index, step in reversed(list(enumerate(self.transforms))):
             before, after = specs[index : index + 2]
             if isinstance(step, Step) and step.narrowed:
@@ -110,7 +110,7 @@ class Pipeline:
             else:
                 demand = demand.from_columns(after)
             use = step.use if isinstance(step, Step) else None
-            demand = use.before(demand, before) if use else Demand(paths(before))
+            demand = use.before(demand, before) if use else Projection(paths(before))
             demand = dataclasses.replace(demand, kept=paths(before)) if shows_all else demand
             steps.append(step)
         found = dataclasses.replace(self, transforms=tuple(steps[::-1]))

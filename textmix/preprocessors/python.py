@@ -12,10 +12,10 @@ import numpy as np
 
 from textmix.core import columns, dtypes, seeds, specs
 from textmix.core.blocks import KEY, Block, Count
-from textmix.core.demand import EVERY_FIELD, RECORD, Demand, FieldUse, Path
 from textmix.core.errors import TextmixError
 from textmix.core.functions import function_name, parameters
 from textmix.core.lazy import tf
+from textmix.core.projection import EVERY_FIELD, RECORD, FieldUse, Path, Projection
 from textmix.core.recorder import gives_steps
 from textmix.core.steps import Schema, Step
 from textmix.formats import python_values, tables
@@ -181,7 +181,7 @@ class _Function:
             )
         return python_values.infer(results, self.schema.spec)
 
-    def step(self, spec: specs.Spec, demand: Demand | None = None) -> Step:
+    def step(self, spec: specs.Spec, demand: Projection | None = None) -> Step:
         wanted = demand or python_values.read_all(spec)
 
         def run(block: Block) -> Block:

@@ -16,9 +16,9 @@ import pyarrow as pa
 
 from textmix.core import specs
 from textmix.core.blocks import Block
-from textmix.core.demand import FieldUse
 from textmix.core.errors import TextmixError
 from textmix.core.lazy import tf
+from textmix.core.projection import FieldUse
 from textmix.core.steps import Schema, Step
 from textmix.tfdata import extending
 from textmix.vocabularies.base import Vocabulary

@@ -10,9 +10,9 @@ import pyarrow as pa
 from textmix import tfdata
 from textmix.core import columns, dtypes, specs
 from textmix.core.blocks import Block
-from textmix.core.demand import FieldUse
 from textmix.core.dtypes import DType, dtype_of
 from textmix.core.lazy import tf
+from textmix.core.projection import FieldUse
 from textmix.core.recorder import gives_steps
 from textmix.core.steps import Schema, Step
 from textmix.preprocessors import eos, roles, spelled_tokens

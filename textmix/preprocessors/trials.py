@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from textmix.core.demand import Demand
 from textmix.core.errors import TextmixError
+from textmix.core.projection import Projection
 
 Results = Sequence[Mapping[str, Any]]  # What one example became.
 
@@ -77,7 +77,7 @@ class Trial:
                     key for key in (*old, *new) if not _is_same(old.get(key), new.get(key))
                 }
 
-    def nondeterminism(self, demand: Demand) -> str | None:
+    def nondeterminism(self, demand: Projection) -> str | None:
         """Returns why a run could not be resumed, if later steps need a result that varies."""
         needed = {path[:1] for path in demand.read | demand.kept | demand.written}
         fields = sorted(key for key in self.varying_fields if needed & {(), (key,)})

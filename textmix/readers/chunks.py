@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from textmix.core import columns, specs
 from textmix.core.blocks import Block
-from textmix.core.demand import Demand
+from textmix.core.projection import Projection
 from textmix.files import File
 
 
@@ -32,7 +32,7 @@ class Location(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Piece:
+class Records:
     """Consecutive records of a chunk, about `PIECE_BYTES` of them.
 
     Attributes:
@@ -50,7 +50,7 @@ class Piece:
 
 
 @dataclasses.dataclass(frozen=True)
-class Chunk:
+class ChunkReader:
     """A part of a split that can be read without the others: a byte range, row group or file.
 
     Small chunks shuffle, shard and resume best. A chunk that gives many pieces is read again
@@ -60,7 +60,7 @@ class Chunk:
     Attributes:
       read: Yields the records, cut into the same pieces every time. Any thread may call it.
       size: About how many bytes the records take.
-      where: Says where the line or row with an index in `Piece.rows` is.
+      where: Says where the line or row with an index in `Records.rows` is.
       count: The number of records, if it is known without reading.
       group: Consecutive chunks of one file share it.
       unparsed: Like `read`, but yields a function that parses each piece, so that a reader can
@@ -72,12 +72,12 @@ class Chunk:
       continues: Whether such a range is not the first of its file.
     """
 
-    read: Callable[[], Iterator[Piece]]
+    read: Callable[[], Iterator[Records]]
     size: int
     where: Callable[[int], Location]
     count: int | None = None
     group: str = ""
-    unparsed: Callable[[], Iterator[Callable[[], Piece]]] | None = None
+    unparsed: Callable[[], Iterator[Callable[[], Records]]] | None = None
     spooled: bool = False
     counter: Callable[[], Iterable[int]] | None = None
     lines: Callable[[], int] | None = None
@@ -90,14 +90,14 @@ class Chunk:
             return self.count
         return sum(self.counter() if self.counter else (len(piece.data) for piece in self.read()))
 
-    def numbered(self) -> Iterator[Piece]:
+    def numbered(self) -> Iterator[Records]:
         """Like `read`, with `rows` in every piece."""
         first = 0
         for piece in self.read():
             rows = np.arange(first, first := first + len(piece.data))
             yield dataclasses.replace(piece, rows=rows) if piece.rows is None else piece
 
-    def lazy_pieces(self) -> Iterator[Callable[[], Piece]]:
+    def lazy_pieces(self) -> Iterator[Callable[[], Records]]:
         """Like `unparsed`, for every chunk."""
         if self.unparsed:
             return self.unparsed()
@@ -127,17 +127,17 @@ class Listing:
       on_demand: Gives the same chunks with only some fields parsed, if the format allows that.
       located: The fields that say where a record is stored. No order may depend on them.
       stamp: Writes into the `meta` of a block that was just read. It also gets the number of the
-        chunk, and `Piece.rows` and `Piece.ids` for the block's records.
+        chunk, and `Records.rows` and `Records.ids` for the block's records.
       options: `identity` without the names of the files, if that has them.
     """
 
     spec: specs.Spec
-    chunks: Sequence[Chunk]
+    chunks: Sequence[ChunkReader]
     files: Sequence[File] = ()
     identity: str = ""
     max_skipped_share: float = 1.0
     nondeterminism: Sequence[str] = ()
-    on_demand: Callable[[Demand], "Listing"] | None = None
+    on_demand: Callable[[Projection], "Listing"] | None = None
     located: Sequence[str] = ()
     stamp: Callable[[Block, int, np.ndarray, pa.Array | None], None] | None = None
     options: str | None = None
@@ -150,6 +150,6 @@ class Listing:
     def size(self) -> int:
         return sum(chunk.size for chunk in self.chunks)
 
-    def narrowed(self, demand: Demand | None) -> "Listing":
+    def narrowed(self, demand: Projection | None) -> "Listing":
         """Returns the listing for a task that needs no more than this of each record."""
         return self.on_demand(demand) if demand and self.on_demand else self

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from textmix.core import columns
 from textmix.core.compiled import compiled
-from textmix.readers.chunks import Chunk, Location
+from textmix.readers.chunks import ChunkReader, Location
 
 
 @compiled
@@ -98,7 +98,9 @@ class Namer:
       in_order: Whether the chunks are read one after another, which spares a scan for their lines.
     """
 
-    def __init__(self, chunks: Sequence[Chunk], name_of: Callable[[str], str], in_order: bool):
+    def __init__(
+        self, chunks: Sequence[ChunkReader], name_of: Callable[[str], str], in_order: bool
+    ):
         self._chunks = chunks
         self._name_of = name_of
         self._in_order = in_order

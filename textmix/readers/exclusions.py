@@ -13,8 +13,8 @@ import numpy as np
 
 from textmix import files
 from textmix.core.blocks import DOCUMENT, Block, Count
-from textmix.core.demand import FieldUse
 from textmix.core.errors import TextmixError
+from textmix.core.projection import FieldUse
 from textmix.core.steps import Schema, Step
 from textmix.readers import document_ids
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from textmix.core.errors import TextmixError
 from textmix.core.shards import ShardInfo
-from textmix.readers import sharding
+from textmix.order import dealing
+from textmix.order.dealing import Part
 from textmix.readers.chunks import Listing
 from textmix.readers.parts import Taken, in_range
-from textmix.readers.sharding import Part
 
 
 def deal(listing: Listing, shard: ShardInfo) -> list[Part]:
@@ -22,8 +22,8 @@ def deal(listing: Listing, shard: ShardInfo) -> list[Part]:
         raise TextmixError(f"Cannot cut a file into shards, as its reader {reason}")
     if listing.nondeterminism or ways == 1:
         return [Part(chunk) for chunk in range(index, total, ways)]
-    if sharding.is_cheap_to_count(listing):
-        return sharding.even_range(sharding.counts(listing), shard)
+    if dealing.is_cheap_to_count(listing):
+        return dealing.even_range(dealing.counts(listing), shard)
     sizes = np.array([chunk.size for chunk in listing.chunks], np.float64)
     if sizes.max() * 8 * ways > sizes.sum():  # Too few chunks to be even: all shards read all.
         return [Part(chunk, (index + chunk) % ways, None, 0, ways) for chunk in range(total)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from textmix.core import dtypes, pieces, specs
 from textmix.core.blocks import PLACE, Block, Count
-from textmix.core.demand import paths
+from textmix.core.projection import paths
 from textmix.core.spans import Span, Spans
 from textmix.core.steps import Schema, Step, Transform
 from textmix.readers.exclusions import Exclusions

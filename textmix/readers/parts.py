@@ -14,14 +14,14 @@ import pyarrow as pa
 
 from textmix.core import columns
 from textmix.files import storage
-from textmix.readers.chunks import Chunk, Piece
-from textmix.readers.sharding import Part
+from textmix.order.dealing import Part
+from textmix.readers.chunks import ChunkReader, Records
 from textmix.runtime import threads
 
 _PIECES_PER_STRIPE = 16  # Lanes that share a chunk this large take whole pieces in turn.
 _SHARED_PIECES = 384  # About 100 MiB for the host.
 
-LazyPiece = Callable[[], Piece]
+LazyPiece = Callable[[], Records]
 
 
 class Taken(NamedTuple):
@@ -40,12 +40,12 @@ class Taken(NamedTuple):
     good: int
     bad: int
     counts_bad: bool
-    piece: Piece
+    piece: Records
     chosen: np.ndarray
 
     @property
     def lines(self) -> np.ndarray:
-        """`Piece.rows` of these records."""
+        """`Records.rows` of these records."""
         return self.rows if self.piece.rows is None else self.piece.rows[self.chosen]
 
     @property
@@ -53,12 +53,12 @@ class Taken(NamedTuple):
         return None if self.piece.ids is None else self.piece.ids.take(self.chosen)
 
 
-def _taken(piece: Piece, chosen: np.ndarray, rows: np.ndarray, counts_bad: bool) -> Taken:
+def _taken(piece: Records, chosen: np.ndarray, rows: np.ndarray, counts_bad: bool) -> Taken:
     data = piece.data if len(chosen) == len(piece.data) else columns.take(piece.data, chosen)
     return Taken(data, rows, len(piece.data), piece.skipped, counts_bad, piece, chosen)
 
 
-def in_range(pieces: Iterator[Piece], part: Part, by_line: bool) -> Iterator[Callable[[], Taken]]:
+def in_range(pieces: Iterator[Records], part: Part, by_line: bool) -> Iterator[Callable[[], Taken]]:
     """Yields the records `start:stop:stripes` of a chunk, counting only the good ones."""
     first, step = 0, part.stripes
     for piece in pieces:
@@ -97,7 +97,7 @@ class SharedPieces:
         self._files: dict[int, _SharedFile] = {}
         self._lock = threading.Lock()
 
-    def _advance(self, chunk: Chunk, file: _SharedFile) -> LazyPiece | None:
+    def _advance(self, chunk: ChunkReader, file: _SharedFile) -> LazyPiece | None:
         try:
             found = next(file.pieces, None)
         except BaseException:
@@ -115,7 +115,7 @@ class SharedPieces:
                     self._files.pop(key, None)
         return found
 
-    def read(self, chunk: Chunk) -> Iterator[LazyPiece]:
+    def read(self, chunk: ChunkReader) -> Iterator[LazyPiece]:
         with self._lock:
             if (file := self._files.get(id(chunk))) is None or file.failed:
                 file = self._files[id(chunk)] = _SharedFile(chunk.lazy_pieces())
@@ -133,7 +133,9 @@ class SharedPieces:
             yield found
 
 
-def read(chunk: Chunk, part: Part, shared: SharedPieces | None) -> Iterator[Callable[[], Taken]]:
+def read(
+    chunk: ChunkReader, part: Part, shared: SharedPieces | None
+) -> Iterator[Callable[[], Taken]]:
     """Yields a function for each piece of a part. Skipping one costs no parsing."""
     if part.start or part.stop is not None:
         yield from in_range(chunk.numbered(), part, by_line=True)

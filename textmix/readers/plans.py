@@ -13,7 +13,7 @@ import numpy as np
 from textmix.core import columns, specs
 from textmix.core.blocks import PLACE, TASK, Block, Count
 from textmix.core.errors import EmptyStreamError, TextmixError
-from textmix.core.steps import Schema, Stage, Step, Transform, describe
+from textmix.core.steps import Schema, Step, StreamTransform, Transform, describe
 from textmix.core.streams import Opener, State, Stream, closed_at_exit
 from textmix.runtime import activity, threads
 
@@ -111,9 +111,9 @@ class Plan:
     def open(self, state: State = None) -> Stream:
         opener = self.start
         for index, transform in enumerate(self.steps):
-            if isinstance(transform, Stage):
+            if isinstance(transform, StreamTransform):
                 opener = transform.wrap(opener, self.share)
-            elif index == 0 or isinstance(self.steps[index - 1], Stage):
+            elif index == 0 or isinstance(self.steps[index - 1], StreamTransform):
                 opener = functools.partial(self._through_job, opener, index)
         return closed_at_exit(opener(state))
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from textmix.core import seeds, streams
-from textmix.core.demand import Demand
 from textmix.core.errors import TextmixError, check_positive
+from textmix.core.projection import Projection
 from textmix.core.shards import WHOLE, ShardInfo
 from textmix.readers.plans import Plan
 
@@ -33,7 +33,7 @@ class Wanted:
     keep_overlong: bool = False
     keep: Collection[str] | None = None
     lengths_only: bool = False
-    demand: Demand | None = None
+    demand: Projection | None = None
     ids: str | None = None
     excludes: bool = True
 

@@ -19,12 +19,13 @@ from textmix.core.errors import TextmixError
 from textmix.core.shards import WHOLE, ShardInfo
 from textmix.core.steps import Schema, describe
 from textmix.core.streams import State, Stream
-from textmix.readers import epochs, format1, parts, sharding, spooling
+from textmix.order import dealing
+from textmix.order.dealing import Part
+from textmix.readers import epochs, format1, parts, spooling
 from textmix.readers.chunks import Listing, Location
 from textmix.readers.epochs import EpochPlanner
 from textmix.readers.plans import Plan
 from textmix.readers.requests import ReadRequest
-from textmix.readers.sharding import Part
 from textmix.runtime import threads
 
 RECORD_BITS = 36  # A place is a chunk's number, then that of a line or row within the chunk.
@@ -185,11 +186,11 @@ def _by_record(listing: Listing, request: ReadRequest) -> EpochPlanner:
 
     def read(epoch: int, state: State) -> Stream:
         whole = loaded.block()
-        count = sharding.record_count(len(whole), shard, epoch)
+        count = dealing.record_count(len(whole), shard, epoch)
         own = np.arange(count)
         if request.shuffle:
             own = seeds.permutation(count, request.order_seed("records", epoch))
-        own = sharding.record_positions(own, len(whole), shard, epoch, request.deal_seed)
+        own = dealing.record_positions(own, len(whole), shard, epoch, request.deal_seed)
         size = min(step, max(streams.BLOCK_BYTES * len(whole) // (whole.data.nbytes + 1), 1))
         for start in range(state or 0, count if state else max(count, 1), size):
             chosen = own[start : start + size]
@@ -213,16 +214,16 @@ def _by_range(listing: Listing, request: ReadRequest) -> EpochPlanner:
 
     def parts_of(epoch: int) -> list[Part]:
         shard = ShardInfo((index + epoch * (request.epochs is None)) % lanes, lanes)
-        return sharding.even_range(sharding.counts(listing), shard)
+        return dealing.even_range(dealing.counts(listing), shard)
 
     return _streamed(listing, parts_of, request, dealt=True)
 
 
 def _warn(listing: Listing, request: ReadRequest) -> None:
     for _, details in (
-        sharding.concerns(listing, request.shard.num_shards) if request.shuffle else ()
+        dealing.concerns(listing, request.shard.num_shards) if request.shuffle else ()
     ):
-        logging.warning("%s%s. %s", request.label, details, sharding.REMEDY)
+        logging.warning("%s%s. %s", request.label, details, dealing.REMEDY)
 
 
 def source_epochs(listing: Listing, request: ReadRequest) -> EpochPlanner:
@@ -231,7 +232,7 @@ def source_epochs(listing: Listing, request: ReadRequest) -> EpochPlanner:
     if request.order.version == 1:
         return parts_epochs(listing, format1.deal(listing, request.shard), request)
     request.once((id(listing), lanes, "concerns"), lambda: _warn(listing, request))
-    small, keeps_neighbours = sharding.is_small(listing), request.order.in_file_order
+    small, keeps_neighbours = dealing.is_small(listing), request.order.in_file_order
     if small and lanes > 1 and (keeps_neighbours or (finite and not request.shuffle)):
         return _by_range(listing, request)
     # Hosts that read finite datasets count on shards of equal size, to make as many steps.
@@ -242,9 +243,7 @@ def source_epochs(listing: Listing, request: ReadRequest) -> EpochPlanner:
     if lanes == 1:
         return parts_epochs(listing, list(map(Part, range(len(listing.chunks)))), request)
     seed = request.deal_seed
-    deal = request.once(
-        (id(listing), lanes, seed), lambda: sharding.ChunkDeal(listing, lanes, seed)
-    )
+    deal = request.once((id(listing), lanes, seed), lambda: dealing.ChunkDeal(listing, lanes, seed))
     return _streamed(
         listing, functools.partial(deal.parts, request.shard.index), request, dealt=True
     )

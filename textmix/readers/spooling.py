@@ -15,7 +15,7 @@ import pyarrow as pa
 from textmix.core import columns
 from textmix.core.errors import TextmixError
 from textmix.files.storage import PIECE_BYTES
-from textmix.readers.chunks import Chunk, Piece
+from textmix.readers.chunks import ChunkReader, Records
 
 # A split that is a few large parts shuffles badly as it is. A larger split than the limit would
 # keep its first example waiting too long.
@@ -71,11 +71,11 @@ def mapped(batches: Iterator[pa.RecordBatch]) -> pa.Table:
     return pa.ipc.open_stream(pa.py_buffer(content)).read_all()
 
 
-def _cut(chunk: Chunk) -> list[Chunk]:
+def _cut(chunk: ChunkReader) -> list[ChunkReader]:
     """Cuts a chunk into smaller ones, each of which has a share of its pieces."""
     ways = math.ceil(chunk.size / PIECE_BYTES)
 
-    def as_row(piece: Piece) -> pa.RecordBatch:
+    def as_row(piece: Records) -> pa.RecordBatch:
         size = np.array([len(piece.data)])
         found = [columns.rows(piece.data, size), [piece.skipped], columns.rows(piece.rows, size)]
         return pa.record_batch(found, ["data", "skipped", "rows"])
@@ -86,16 +86,16 @@ def _cut(chunk: Chunk) -> list[Chunk]:
     def share(pieces: Any, part: int) -> Any:
         return pieces[len(pieces) * part // ways : len(pieces) * (part + 1) // ways]
 
-    def read(part: int) -> Iterator[Piece]:
+    def read(part: int) -> Iterator[Records]:
         for row in share(spool.table(), part).to_batches():
             for data, skipped, rows in zip(*row.columns, strict=True):
-                yield Piece(data.values, skipped.as_py(), columns.to_numpy(rows.values))
+                yield Records(data.values, skipped.as_py(), columns.to_numpy(rows.values))
 
     def count(part: int) -> list[int]:
         return share(sizes(), part)
 
     return [
-        Chunk(
+        ChunkReader(
             functools.partial(read, part),
             chunk.size // ways,
             chunk.where,
@@ -107,7 +107,7 @@ def _cut(chunk: Chunk) -> list[Chunk]:
     ]
 
 
-def spread(chunks: Sequence[Chunk]) -> list[Chunk]:
+def spread(chunks: Sequence[ChunkReader]) -> list[ChunkReader]:
     """Cuts up the large chunks of unknown count, such as compressed files, if they are few."""
     large = threshold(sum(chunk.size for chunk in chunks))
     found = []

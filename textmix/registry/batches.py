@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from textmix import service as services
 from textmix import tfdata
+from textmix.compiler import provider_plan, rows
 from textmix.converters import padding
 from textmix.converters.base import FeatureConverter
 from textmix.core import providers
@@ -17,7 +18,6 @@ from textmix.core.lazy import tf
 from textmix.core.shards import ShardInfo
 from textmix.readers.plans import Plan
 from textmix.readers.requests import ReadRequest, read_request
-from textmix.registry import provider_plan, rows
 from textmix.registry.mixture import Mixture
 from textmix.registry.task import Task
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from absl import logging
 
 from textmix import tfdata
+from textmix.compiler import common_schema, members, provider_plan
 from textmix.core import providers
 from textmix.core.errors import TextmixError, check_positive, choices
 from textmix.core.lazy import tf
@@ -19,7 +20,6 @@ from textmix.core.providers import DatasetProviderBase, SourceInfo
 from textmix.core.shards import ShardInfo
 from textmix.readers.plans import Plan
 from textmix.readers.requests import ReadRequest, read_request
-from textmix.registry import agreeing, members, provider_plan
 from textmix.registry.task import Task
 from textmix.vocabularies.feature import Feature
 
@@ -258,7 +258,7 @@ class Mixture(DatasetProviderBase):
         options = {"use_cached": use_cached, "shuffle": shuffle, "trims": trim_output_features}
         request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
         plan = provider_plan.plan_for(task, request.wanting(keep=output_feature_keys))
-        steps = agreeing.selection(plan.schema, output_feature_keys)
+        steps = common_schema.selection(plan.schema, output_feature_keys)
         return tfdata.bridge.as_dataset(plan.then(*steps))
 
     def get_dataset(

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from textmix.cache import read as cached
+from textmix.cache.read import splits as cached
 from textmix.core import providers
 from textmix.core.errors import TextmixError
 from textmix.registry import statistics

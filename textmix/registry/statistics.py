@@ -8,17 +8,17 @@ import tqdm
 
 from textmix import fingerprints
 from textmix.cache import identity
-from textmix.cache import read as cached
-from textmix.cache.characters import Characters
-from textmix.cache.protocols import TaskDefinition
+from textmix.cache.build.characters import Characters
+from textmix.cache.read import splits as cached
 from textmix.core import columns, providers, specs
 from textmix.core.errors import TextmixError, choices
 from textmix.core.functions import parameters, unwrapped
 from textmix.core.steps import describe
+from textmix.definitions import TaskDefinition
+from textmix.order import dealing
 from textmix.preprocessors import eos, roles, seqio_tokens, tokens
 from textmix.preprocessors.pipeline import Pipeline, Preprocessor
 from textmix.preprocessors.placeholder import keep_fields
-from textmix.readers import sharding
 from textmix.readers.plans import Plan
 from textmix.readers.requests import ReadRequest
 from textmix.sources.base import ChunkedSource, DataSource
@@ -43,7 +43,7 @@ def known_examples(source: DataSource, split: str) -> int | None:
     counts_itself = type(source).num_input_examples is ChunkedSource.num_input_examples
     if counts_itself and DataSource.num_input_examples(source, split) is None:
         listing = source._listing(split)
-        return sharding.count(listing) if listing and sharding.is_cheap_to_count(listing) else None
+        return dealing.count(listing) if listing and dealing.is_cheap_to_count(listing) else None
     return source.num_input_examples(split)
 
 
@@ -53,10 +53,10 @@ def rough_examples(source: DataSource, split: str) -> int | None:
     if known is not None or (listing := source._listing(split)) is None:
         return known
     sample = dataclasses.replace(listing, chunks=listing.chunks[:: len(listing.chunks) // 64 + 1])
-    if not sharding.is_cheap_to_count(sample):
+    if not dealing.is_cheap_to_count(sample):
         return None
     whole, part = (sum(chunk.size for chunk in each.chunks) for each in (listing, sample))
-    return round(sharding.count(sample) * whole / max(part, 1))
+    return round(dealing.count(sample) * whole / max(part, 1))
 
 
 def input_examples(task: TaskDefinition, split: str) -> int:

@@ -10,7 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from textmix import files, tfdata
-from textmix.cache import read as cached
+from textmix.cache.read import splits as cached
+from textmix.compiler import checks, provider_plan
+from textmix.compiler import tasks as task_plan
 from textmix.core import providers, seeds
 from textmix.core.errors import TextmixError, check_positive, choices
 from textmix.core.functions import (
@@ -29,7 +31,7 @@ from textmix.readers import exclusions
 from textmix.readers.exclusions import Exclusions, Ids
 from textmix.readers.plans import Plan
 from textmix.readers.requests import ReadRequest, read_request
-from textmix.registry import checks, provider_plan, statistics, task_plan
+from textmix.registry import statistics
 from textmix.sources.base import DataSource
 from textmix.vocabularies.feature import Feature
 

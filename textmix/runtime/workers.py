@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from absl import logging
 
-from textmix.core import demand
+from textmix.core import projection
 from textmix.core.blocks import Block
 from textmix.core.errors import TextmixError
 from textmix.runtime import activity, processes, settings, shared_memory, threads
@@ -87,7 +87,7 @@ class _Process:
     """One life of a worker, and what it has been told."""
 
     def __init__(self, cores: int):
-        environment = {"TEXTMIX_THREADS": str(cores), demand.RECORD_VARIABLE: demand.RECORD}
+        environment = {"TEXTMIX_THREADS": str(cores), projection.RECORD_VARIABLE: projection.RECORD}
         self.worker = processes.Worker(_serve, environment=environment)
         self._files = [shared_memory.nameless_file(), shared_memory.nameless_file()]
         self._sender = shared_memory.Sender(self._files[0].fileno())

@@ -17,12 +17,12 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from textmix.cache.protocols import TaskDefinition
 from textmix.core import providers, seeds, specs, tf_private
 from textmix.core.blocks import Block
 from textmix.core.errors import TextmixError
 from textmix.core.steps import Schema, describe, select
 from textmix.core.streams import State, Stream
+from textmix.definitions import TaskDefinition
 from textmix.preprocessors.pipeline import Pipeline, Preprocessor
 from textmix.readers.plans import Plan
 from textmix.readers.requests import ReadRequest

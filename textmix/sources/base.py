@@ -15,7 +15,8 @@ from textmix.core.functions import parameters
 from textmix.core.lazy import tf
 from textmix.core.shards import WHOLE, ShardInfo
 from textmix.formats import holdout
-from textmix.readers import epochs, sharding, splits
+from textmix.order import dealing
+from textmix.readers import epochs, splits
 from textmix.readers.chunks import Listing
 from textmix.readers.epochs import EpochPlanner
 from textmix.readers.plans import Plan
@@ -237,7 +238,7 @@ class ChunkedSource(EngineSource):
         """Returns the declared number of raw examples, or else counts them."""
         declared = super().num_input_examples(split)
         if declared is None and (listing := self._listing(split)):
-            return sharding.count(listing)
+            return dealing.count(listing)
         return declared
 
 

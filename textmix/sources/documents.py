@@ -10,10 +10,10 @@ from absl import logging
 
 from textmix import files
 from textmix.core.blocks import DOCUMENT, Block
-from textmix.core.demand import Demand
+from textmix.core.projection import Projection
 from textmix.formats import id_fields
 from textmix.readers import document_ids
-from textmix.readers.chunks import Chunk, Listing, Location
+from textmix.readers.chunks import ChunkReader, Listing, Location
 
 
 @functools.cache
@@ -53,8 +53,8 @@ class Documents:
     def _name_of(self, path: str) -> str:
         return self._names().get(path) or files.base_name(path)
 
-    def with_stated_ids(self, wanted: Demand | None, may_recut: bool) -> Listing:
-        """Returns the listing for a demand, with `Piece.ids` if the records have the field."""
+    def with_stated_ids(self, wanted: Projection | None, may_recut: bool) -> Listing:
+        """Returns the listing for a demand, with `Records.ids` if the records have the field."""
         if self._path is None:
             return self._listing.narrowed(wanted)
         return id_fields.with_ids(self._listing, wanted, self._path, may_recut)
@@ -62,7 +62,7 @@ class Documents:
     def namer(self, listing: Listing) -> document_ids.Namer:
         return document_ids.Namer(listing.chunks, self._name_of, self._in_order)
 
-    def identified(self, wanted: Demand | None, may_recut: bool) -> Listing:
+    def identified(self, wanted: Projection | None, may_recut: bool) -> Listing:
         """Returns the listing for a demand, which stamps its blocks and locates with ids."""
         listing = self.with_stated_ids(wanted, may_recut)
         namer = self.namer(listing)
@@ -70,7 +70,7 @@ class Documents:
         def stamp(block: Block, number: int, rows: np.ndarray, stated: pa.Array | None) -> None:
             block.meta[:, DOCUMENT] = document_ids.hashes(namer.ids(number, rows, stated))
 
-        def where(number: int, chunk: Chunk, row: int) -> Location:
+        def where(number: int, chunk: ChunkReader, row: int) -> Location:
             rows = np.array([row])
             stated = self._reader.ids(number, rows) if self._reader else None
             text = namer.ids(number, rows, stated)[0].as_py()

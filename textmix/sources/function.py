@@ -9,7 +9,7 @@ import tensorflow as tf
 from textmix import files, fingerprints
 from textmix.core.errors import TextmixError
 from textmix.core.functions import function_name, parameters
-from textmix.readers.chunks import Chunk, Listing, Location, Piece
+from textmix.readers.chunks import ChunkReader, Listing, Location, Records
 from textmix.readers.epochs import EpochPlanner
 from textmix.readers.requests import ReadRequest
 from textmix.sources.base import ChunkedSource, EngineSource
@@ -77,16 +77,16 @@ class FileDataSource(ChunkedSource):
             split: files.as_patterns(patterns) for split, patterns in split_to_filepattern.items()
         }
 
-    def _read(self, path: str) -> Iterator[Piece]:
+    def _read(self, path: str) -> Iterator[Records]:
         try:
-            yield from map(Piece, tf_dataset.pieces(self._reader(tf.constant(path))))
+            yield from map(Records, tf_dataset.pieces(self._reader(tf.constant(path))))
         except TextmixError as error:
             raise TextmixError(f"{path}: {error}") from error
 
     def _list(self, split: str) -> Listing:
         found = files.require(self._split_to_filepattern[split])
         chunks = [
-            Chunk(
+            ChunkReader(
                 functools.partial(self._read, file.path),
                 file.size,
                 lambda record, path=file.path: Location(path, record + 1, "record"),  # type: ignore[misc]

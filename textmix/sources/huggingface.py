@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from textmix import files, fingerprints
-from textmix.core.demand import Demand
 from textmix.core.errors import TextmixError, choices, import_extra
+from textmix.core.projection import Projection
 from textmix.files.storage import PIECE_BYTES
 from textmix.formats import row_ranges, selection, tables
 from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
-from textmix.readers.chunks import Chunk, Listing
+from textmix.readers.chunks import ChunkReader, Listing
 from textmix.sources.base import ChunkedSource
 
 _MAX_CHUNKS = 100_000
@@ -188,12 +188,12 @@ class HuggingFaceDataSource(ChunkedSource):
         options = ("huggingface", content, paths, self._bad.skips)
         identity = repr((*options, self._defaults) if self._defaults else options)
 
-        def listing(demand: Demand | None) -> Listing:
+        def listing(demand: Projection | None) -> Listing:
             own = dataclasses.replace(chosen, demand=demand)
             names = own.needed(rows.column_names) or rows.column_names[:1]
             view = rows.with_format("arrow", columns=names)
 
-            def chunk(start: int) -> Chunk:
+            def chunk(start: int) -> ChunkReader:
                 stop = min(start + step, len(rows))
 
                 def read() -> Iterator[pa.Table]:

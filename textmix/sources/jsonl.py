@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from textmix import files
-from textmix.core.demand import Demand
+from textmix.core.projection import Projection
 from textmix.files.storage import Storage
 from textmix.formats import decoding, json_lines, json_types, lines, selection, tables
 from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
@@ -68,7 +68,7 @@ class JsonlDataSource(PatternSource):
         options = ("jsonl", json_types.plain(chosen.kind), self._encoding, self._bad.skips)
         identity = repr((*options, self._defaults) if self._defaults else options)
 
-        def listing(demand: Demand | None) -> Listing:
+        def listing(demand: Projection | None) -> Listing:
             own = dataclasses.replace(chosen, demand=demand)
             parser = json_lines.Parser(own, self._types, self._encoding, found[0].path)
             chunks = lines.chunks(texts, parser, self._bad, json_lines.count)

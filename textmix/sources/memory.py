@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from textmix.core import columns, specs
-from textmix.core.demand import RECORD, Demand, paths
 from textmix.core.errors import TextmixError
+from textmix.core.projection import RECORD, Projection, paths
 from textmix.files.storage import PIECE_BYTES
 from textmix.formats import python_values
-from textmix.readers.chunks import Chunk, Listing, Location, Piece
+from textmix.readers.chunks import ChunkReader, Listing, Location, Records
 from textmix.sources.base import ChunkedSource
 
 
@@ -127,11 +127,11 @@ class _Split:
             return cls(copy.deepcopy(examples), spec, data)
         return cls(None, spec, data)
 
-    def column(self, start: int, stop: int, demand: Demand | None) -> pa.Array:
+    def column(self, start: int, stop: int, demand: Projection | None) -> pa.Array:
         """Returns some examples with what a task needs of them. None is every field."""
         if self.data is None:
             examples = (self.examples or [])[start:stop]
-            wanted = demand or Demand(kept=paths(self.spec))
+            wanted = demand or Projection(kept=paths(self.spec))
             return python_values.to_column(examples, self.spec, wanted, lambda row, path: True)
 
         data = self.data.slice(start, stop - start)
@@ -142,7 +142,7 @@ class _Split:
         records = python_values.record_column(restated)
         return columns.struct(columns.fields(data) | {RECORD: records}, len(data))
 
-    def gives_records(self, demand: Demand | None) -> bool:
+    def gives_records(self, demand: Projection | None) -> bool:
         return bool(self.examples and demand and demand.written)
 
     @functools.cached_property
@@ -197,15 +197,15 @@ class InMemoryDataSource(ChunkedSource):
         return _listing(self._filled[split], None)
 
 
-def _listing(split: _Split, demand: Demand | None) -> Listing:
-    def chunk(start: int, stop: int) -> Chunk:
-        def read() -> Iterator[Piece]:
-            yield Piece(split.column(start, stop, demand))
+def _listing(split: _Split, demand: Projection | None) -> Listing:
+    def chunk(start: int, stop: int) -> ChunkReader:
+        def read() -> Iterator[Records]:
+            yield Records(split.column(start, stop, demand))
 
         def where(record: int) -> Location:
             return Location(None, start + record + 1, "example")
 
-        return Chunk(read, PIECE_BYTES, where, stop - start)
+        return ChunkReader(read, PIECE_BYTES, where, stop - start)
 
     ends = np.cumsum(split.weights)
     edges = [0, *(np.flatnonzero(np.diff(ends // PIECE_BYTES)) + 1).tolist(), len(ends)]

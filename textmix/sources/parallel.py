@@ -16,7 +16,7 @@ from textmix.files.storage import PIECE_BYTES
 from textmix.formats import decoding, lines, record_index, row_ranges
 from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
 from textmix.readers import spooling
-from textmix.readers.chunks import Chunk, Listing
+from textmix.readers.chunks import ChunkReader, Listing
 from textmix.sources import patterns
 from textmix.sources.base import ChunkedSource
 
@@ -116,14 +116,14 @@ class _Aligned:
             )
         return counts[0]
 
-    def chunks(self, step: int) -> list[Chunk]:
+    def chunks(self, step: int) -> list[ChunkReader]:
         texts = self.texts.values()
         size = sum(text.storage.size(text.file) for text in texts)
         is_seekable = step and all(text.is_seekable for text in texts)
         ways = math.ceil(size / (step * PIECE_BYTES)) if is_seekable else min(size, 1)
         return [self._chunk(part, ways, size // ways) for part in range(ways)]
 
-    def _chunk(self, part: int, ways: int, size: int) -> Chunk:
+    def _chunk(self, part: int, ways: int, size: int) -> ChunkReader:
         def first() -> int:
             return self._total * part // ways
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from textmix import files
-from textmix.core.demand import Demand
+from textmix.core.projection import Projection
 from textmix.formats import parquet_files, selection, tables
 from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
 from textmix.readers.chunks import Listing
@@ -52,7 +52,7 @@ class ParquetDataSource(PatternSource):
         options = ("parquet", list(tables.leaves(chosen.kind)), self._bad.skips)
         identity = repr((*options, self._defaults) if self._defaults else options)
 
-        def listing(demand: Demand | None) -> Listing:
+        def listing(demand: Projection | None) -> Listing:
             own = dataclasses.replace(chosen, demand=demand)
             chunks = parquet_files.chunks(opened, own, self._bad)
             return Listing(own.spec, chunks, found, identity, self._bad.max_share, (), listing)

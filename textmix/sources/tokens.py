@@ -11,7 +11,7 @@ from textmix.core.errors import TextmixError, check_positive
 from textmix.files import Patterns, map_requests, require
 from textmix.formats import megatron, token_arrays
 from textmix.formats.token_arrays import TokenArray
-from textmix.readers.chunks import Chunk, Listing
+from textmix.readers.chunks import ChunkReader, Listing
 from textmix.sources.patterns import PatternSource, by_split
 
 
@@ -85,7 +85,7 @@ class TokenArrayDataSource(PatternSource):
         self._dtype = None if dtype is None else _integer_type(dtype)
         self._eos_id, self._length = (None if n is None else int(n) for n in (eos_id, length))
 
-    def _chunks(self, array: TokenArray, size: int) -> list[Chunk]:
+    def _chunks(self, array: TokenArray, size: int) -> list[ChunkReader]:
         if self._eos_id is not None:
             return array.chunks_by_eos(self._eos_id, size)
         if length := self._length or array.width:

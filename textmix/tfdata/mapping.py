@@ -14,9 +14,9 @@ import tensorflow as tf
 
 from textmix.core import columns, seeds, specs, tf_private
 from textmix.core.blocks import Block, Count
-from textmix.core.demand import FieldUse, Path
 from textmix.core.errors import TextmixError
 from textmix.core.functions import function_name
+from textmix.core.projection import FieldUse, Path
 from textmix.core.steps import Schema, Step
 from textmix.tfdata import nondeterminism, python_in_graphs, tensor_codec, vectorize
 

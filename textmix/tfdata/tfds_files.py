@@ -20,7 +20,7 @@ from textmix.files.storage import Storage
 from textmix.formats import array_records, parquet_files, row_ranges, tfrecords
 from textmix.formats.bad_records import BadRecords
 from textmix.formats.row_ranges import RowRange
-from textmix.readers.chunks import Chunk, Listing, Piece
+from textmix.readers.chunks import ChunkReader, Listing, Records
 from textmix.tfdata import record_parsers, tensor_codec
 
 
@@ -81,16 +81,16 @@ def _cut(listed: Sequence[files.File], counts: Sequence[int], kind: str) -> list
     return list(map(parquet_files.column_ranges, listed, itertools.repeat("data"), counts))
 
 
-def _with_ids(chunk: Chunk, row_range: RowRange) -> Chunk:
+def _with_ids(chunk: ChunkReader, row_range: RowRange) -> ChunkReader:
     """Adds `tfds_id`: the file's name and the record's index in it."""
 
-    def read() -> Iterator[Piece]:
+    def read() -> Iterator[Records]:
         first, name = row_range.first, os.path.basename(row_range.path)
         for piece in chunk.read():
             size = len(piece.data)
             indices = pa.array(np.arange(first, first + size)).cast(pa.string())
             ids = pc.binary_join_element_wise(name, indices, "__").cast(pa.large_binary())
-            yield Piece(columns.struct(columns.fields(piece.data) | {"tfds_id": ids}, size))
+            yield Records(columns.struct(columns.fields(piece.data) | {"tfds_id": ids}, size))
             first += size
 
     return dataclasses.replace(chunk, read=read)

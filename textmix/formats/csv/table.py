@@ -19,7 +19,7 @@ from textmix.formats import decoding, lines, record_index
 from textmix.formats.bad_records import BadRecords
 from textmix.formats.csv import rows as csv_rows
 from textmix.formats.csv.header import Layout, one_column_remedy
-from textmix.readers.chunks import Chunk, Location, Piece
+from textmix.readers.chunks import ChunkReader, Location, Records
 
 DELIMITER_NAMES = {",": "comma", "\t": "tab", ";": "semicolon"}
 _PUNCTUATION = re.compile(rb"[,;]\s|\d,\d{3}\b")
@@ -52,17 +52,17 @@ class Table:
         has_mark = storage.read(self.text.file, 0, 3) == codecs.BOM_UTF8
         return record_index.of(self.text.file, self._layout.dialect.framing, 3 * has_mark)
 
-    def chunk(self, first: int, stop: int | None, size: int) -> Chunk:
+    def chunk(self, first: int, stop: int | None, size: int) -> ChunkReader:
         def where(line: int) -> Location:
             return self.text.where(0, self._lines_before(first) + line)
 
-        def pieces() -> Iterator[Piece]:
+        def pieces() -> Iterator[Records]:
             before = 0
             for parsed in self._parsed(first, stop):
                 yield lines.piece_of(parsed, before, self.bad, where)
                 before += parsed.line_count
 
-        return Chunk(lambda: lines.filled(pieces()), size, where, group=self.text.file.path)
+        return ChunkReader(lambda: lines.filled(pieces()), size, where, group=self.text.file.path)
 
     def _lines_before(self, block: int) -> int:
         return self._marks.at(block)[1] if block else 0

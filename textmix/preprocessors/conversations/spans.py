@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 
 from textmix.core.errors import TextmixError
 from textmix.preprocessors.conversations import marks, tags
-from textmix.preprocessors.conversations.habits import Habits
 from textmix.preprocessors.conversations.jinja import Renderer, TemplateRefusal
 from textmix.preprocessors.conversations.marks import NOBODY, Span
 from textmix.preprocessors.conversations.messages import Message, text_of
 from textmix.preprocessors.conversations.tags import REACH, Tagged
+from textmix.preprocessors.conversations.template_probe import Habits
 
 _SHORT = 8  # Up to this many messages, a shorter text leaves none out.
 

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 from absl import logging
 
-from textmix.core import columns, demand, seeds, specs
+from textmix.core import columns, projection, seeds, specs
 from textmix.core.blocks import KEY, Block, Count
-from textmix.core.demand import RECORD, FieldUse
 from textmix.core.dtypes import dtype_of
 from textmix.core.errors import TextmixError
 from textmix.core.lazy import tf
+from textmix.core.projection import RECORD, FieldUse
 from textmix.core.steps import Schema, Step
 from textmix.formats import python_values
 from textmix.preprocessors import spelled_tokens
@@ -152,7 +152,7 @@ class RecordWork:
             results = self.encode([example for examples in by_record for example in examples])
             return _with_results(block, after, dict(zip(self.made, results, strict=True)))
 
-        origins = {path: path for path in demand.paths(handed_on)}
+        origins = {path: path for path in projection.paths(handed_on)}
         return Step(self.name, after, run, use=FieldUse(written=self._read, origins=origins))
 
 

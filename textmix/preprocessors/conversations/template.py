@@ -9,12 +9,12 @@ from textmix.core.errors import TextmixError
 from textmix.preprocessors.conversations import outlines, splitting
 from textmix.preprocessors.conversations.escaping import Escaper
 from textmix.preprocessors.conversations.forms import Forms
-from textmix.preprocessors.conversations.habits import Habits
 from textmix.preprocessors.conversations.jinja import Renderer
 from textmix.preprocessors.conversations.messages import Conversation, Message, say
 from textmix.preprocessors.conversations.outlines import Outline
 from textmix.preprocessors.conversations.spans import Rendering
 from textmix.preprocessors.conversations.tags import THINK_END, THINK_START
+from textmix.preprocessors.conversations.template_probe import Habits
 from textmix.vocabularies.markers import MarkedEncoder, MarkedText
 
 _MAX_OUTLINES = 4096

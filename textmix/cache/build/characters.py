@@ -1,0 +1,102 @@
+"""Counts the characters of a task's text, for its cache's statistics and for rates."""
+
+import collections
+import threading
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from textmix.core import columns, dtypes, specs
+from textmix.core.blocks import Block
+from textmix.core.compiled import compiled
+from textmix.core.functions import unwrapped
+from textmix.core.projection import FieldUse, paths
+from textmix.core.steps import Schema, Step
+from textmix.definitions import TaskDefinition
+from textmix.preprocessors import tokens
+from textmix.preprocessors.pipeline import Pipeline, Preprocessor
+from textmix.preprocessors.placeholder import keep_fields
+from textmix.readers.requests import ReadRequest
+
+
+@compiled
+def _code_points(text: np.ndarray) -> int:
+    found = 0
+    for index in range(len(text)):
+        found += text[index] & 0xC0 != 0x80
+    return found
+
+
+def _characters(column: pa.Array) -> int:
+    while pa.types.is_large_list(column.type):
+        column = columns.values(column)
+    start, stop = columns.offsets(column)[[0, -1]]
+    if start == stop:
+        return 0
+    return int(_code_points(np.frombuffer(column.buffers()[2], np.uint8, stop - start, start)))
+
+
+def texts(schema: Schema) -> list[str]:
+    spec = schema.spec if isinstance(schema.spec, Mapping) else {}
+    return [
+        key for key, each in spec.items() if specs.is_leaf(each) and each.dtype == dtypes.string
+    ]
+
+
+class Characters:
+    """Counts the text of the examples that come out of some preprocessors.
+
+    Text that does not last to the end, even as `<key>_pretokenized`, is counted before it is
+    tokenized.
+    """
+
+    def __init__(self, task: TaskDefinition):
+        self._outputs = task.output_features
+        self._early: collections.Counter[str] = collections.Counter()
+        self._late: collections.Counter[str] = collections.Counter()
+        self._lock = threading.Lock()
+
+    def _step(self, schema: Schema, counter: collections.Counter[str]) -> Step:
+        names = {key.removesuffix("_pretokenized"): key for key in sorted(texts(schema))}
+        counter.update(dict.fromkeys(names, 0))
+
+        def run(block: Block) -> Block:
+            found = {name: _characters(block[key]) for name, key in names.items()}
+            with self._lock:
+                counter.update(found)
+            return block
+
+        # Until the output features are made, the steps after a cache may read any field.
+        made = paths(schema.spec, self._outputs)
+        use = FieldUse(made, list(names.values())) if made or counter is self._early else None
+        return Step("count characters", schema, run, use=use)
+
+    def through(
+        self, pipeline: Pipeline, steps: list[Preprocessor], request: ReadRequest
+    ) -> Pipeline:
+        if steps and unwrapped(steps[-1].function) is keep_fields:
+            # The counts must not depend on which fields are stored.
+            return self.through(pipeline, steps[:-1], request).apply(steps[-1], request)
+
+        # A step may sample the split when it is first applied, and that must not be counted.
+        uncounted = pipeline
+        for step in steps:
+            uncounted = uncounted.apply(step, request)
+
+        for step in steps:
+            after = pipeline.apply(step, request)
+            kept = {key.removesuffix("_pretokenized") for key in texts(after.schema)}
+            lost = set(texts(pipeline.schema)) - kept
+            tokenizes = any(t.name == tokens.TOKENIZE for t in after.transforms)
+            if (tokenizes or lost & set(self._outputs)) and not self._early:
+                counting = pipeline.then(self._step(pipeline.schema, self._early))
+                after = counting.apply(step, request)
+            pipeline = after
+        return pipeline.then(self._step(pipeline.schema, self._late))
+
+    def stats(self) -> dict[str, int]:
+        found = {**self._early, **self._late}
+        if "text" not in found and (outputs := [key for key in self._outputs if key in found]):
+            found["text"] = sum(found[key] for key in outputs)
+        return {f"{key}_chars": count for key, count in found.items()}

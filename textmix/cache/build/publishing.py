@@ -1,0 +1,222 @@
+"""One task's part in a build: its plan, and the version that its finished jobs make."""
+
+import contextlib
+import dataclasses
+import errno
+import glob
+from collections.abc import Iterator, Sequence
+
+from textmix import files
+from textmix.cache import file_dependencies, identity
+from textmix.cache.build import jobs, planning, recutting
+from textmix.cache.build.jobs import Job
+from textmix.cache.format import integrity, ledger, manifest, versions
+from textmix.cache.format.counts import Counts
+from textmix.cache.format.ledger import Group, Ledger, Receipt, SourceFile
+from textmix.cache.format.manifest import Manifest, Split
+from textmix.core.errors import TextmixError
+from textmix.core.steps import describe
+from textmix.definitions import TaskDefinition
+from textmix.readers import splits
+from textmix.readers.chunks import Listing
+
+
+@contextlib.contextmanager
+def explained(task: str, folder: str) -> Iterator[None]:
+    """Has an error name the task and its folder."""
+    try:
+        yield
+    except (TextmixError, OSError) as error:
+        if str(error).startswith(f"Task {task!r}"):
+            raise
+        message = f"Task {task!r}: cannot cache it in {folder}: {describe(error)}"
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message += " Make room, and run it again to go on."
+        raise TextmixError(message) from error
+
+
+def _split(name: str, plan: planning.SplitPlan, split_ledger: Ledger) -> Split:
+    """Puts the results of a split's jobs together."""
+    receipts = split_ledger.receipts
+    counts = Counts()
+    watched: file_dependencies.Watched = {}
+    for receipt in receipts:
+        counts.add(receipt.counts)
+        watched |= receipt.watched
+    if any(receipt.spec != receipts[0].spec for receipt in receipts):
+        raise TextmixError(
+            f"the jobs of split {name!r} gave examples of different types. Have each step return "
+            "the same fields in every run."
+        )
+
+    allowance = Listing({}, (), max_skipped_share=plan.max_skipped_share)
+    splits.check_skips(allowance, counts.records, counts.stats.get("malformed", 0), ended=True)
+    return Split(
+        receipts[0].spec,
+        [shard for receipt in receipts for shard in receipt.shards],
+        counts.stats,
+        counts.id_ranges,
+        plan.source | {"files": split_ledger.content_digest()},
+        counts.weight,
+        counts.checksum,
+        all(receipt.has_ids for receipt in receipts),
+        watched,
+    )
+
+
+class TaskBuild:
+    """The build of one task's cache.
+
+    Attributes:
+      listed: The source's files, as the plan saw them.
+      fingerprint: The task's `identity.of_steps`.
+      plans: One for each split.
+      jobs: Those that the published version has not run.
+    """
+
+    def __init__(
+        self,
+        task: TaskDefinition,
+        folder: str,
+        *,
+        overwrite: bool,
+        seed: int | None,
+        least: int,
+        most: int | None,
+    ):
+        self.task = task
+        self.folder = folder
+        self.listed: files.Listed = {}
+        self.fingerprint = identity.of_steps(task)
+
+        old = versions.newest(folder)
+        if seed is None:  # New files must not change the draws of the old ones.
+            seed = old.seed if old and not overwrite else 0
+        generation = (old.generation if old else 0) + overwrite
+        self._settings = planning.Settings(folder, seed, generation, least, most)
+        ledgers = ledger.read(folder, old.version) if old else {}
+        sizes = integrity.sizes(folder) if ledgers else {}
+        checker = file_dependencies.Checker()
+
+        def is_whole(receipt: Receipt) -> bool:
+            return jobs.is_whole(receipt, sizes, checker)
+
+        self.plans = {}
+        self._watcher = file_dependencies.Watcher(task.name, identity.steps_before_mark(task))
+        with files.pinned(self.listed), self._watcher.watching():
+            for split in task.splits:
+                self.plans[split] = planning.plan_split(
+                    task, split, self.fingerprint, self._settings, ledgers.get(split), is_whole
+                )
+        self.jobs = [job for plan in self.plans.values() for job in plan.jobs]
+
+    def forget(self) -> None:
+        """Frees the source's listings, which may take hundreds of megabytes."""
+        for plan in self.plans.values():
+            plan.memo = {}
+
+    def runner(self, lanes: int) -> jobs.Runner:
+        """Returns a runner for this process, which takes over what the plan has not forgotten."""
+        memos = {split: plan.memo for split, plan in self.plans.items()}
+        self.forget()
+        return jobs.Runner(self.task, self.listed, lanes, memos, self._watcher)
+
+    def receipts(self, wanted: Sequence[Job]) -> dict[str, Receipt]:
+        """Returns the receipt of each of these jobs that is done, by its key."""
+        listed = files.match(files.join(glob.escape(self.folder), "jobs", "*.json"))
+        present = {files.base_name(file.path).removesuffix(".json") for file in listed}
+        keys = [job.key for job in wanted if job.key in present]
+        if not keys:
+            return {}
+        read = files.map_requests(
+            lambda key: ledger.read_receipt(self.folder, key), keys, [self.folder]
+        )
+        sizes = integrity.sizes(self.folder)
+        checker = file_dependencies.Checker()
+        return {
+            receipt.key: receipt
+            for receipt in read
+            if receipt and jobs.is_whole(receipt, sizes, checker)
+        }
+
+    def _missing(self, job: Job) -> TextmixError:
+        receipt = ledger.read_receipt(self.folder, job.key)
+        if receipt and (changed := file_dependencies.Checker().changed(receipt.watched)):
+            return TextmixError(
+                f"the file {changed[0]} changed after a step read it, or is another one on a "
+                "worker. Cache the task again, in a new process."
+            )
+        return TextmixError(
+            f"a job of split {job.split!r} left no whole files there. Every worker must reach "
+            "that folder. Run the command again to go on."
+        )
+
+    def _ledger(self, plan: planning.SplitPlan, done: dict[str, Receipt]) -> Ledger:
+        groups = []
+        for group in plan.groups:
+            if group.reused:
+                receipts = list(group.reused.receipts)
+                contents = [file.content for file in group.reused.files]
+            else:
+                receipts = [done[job.key] for job in group.jobs]
+                contents = [content for receipt in receipts for content in receipt.contents]
+            records = [
+                SourceFile(name, file.size, ledger.stamp(file), content)
+                for name, file, content in zip(group.names, group.files, contents, strict=True)
+            ]
+            groups.append(Group(records, receipts))
+        return Ledger(plan.recipe, groups)
+
+    def _recut(self, split: str, split_ledger: Ledger) -> set[str]:
+        """Gives a split the fewest shards that were asked for. Returns the files it replaced."""
+        counts = iter(recutting.shard_counts(split_ledger.receipts, self._settings.least))
+        replaced = set()
+        for group in split_ledger.groups:
+            for index, receipt in enumerate(group.receipts):
+                count = next(counts)
+                if count > len(receipt.shards):
+                    target = jobs.destination(self.task, self.folder, split, receipt.key)
+                    group.receipts[index] = recutting.recut(receipt, count, target)
+                    ledger.write_receipt(self.folder, group.receipts[index])
+                    replaced |= {file.file for file in manifest.files_of(receipt.shards)}
+        return replaced
+
+    def publish(self) -> Manifest:
+        """Makes a version of the finished jobs, and returns it."""
+        with versions.alone(self.folder):
+            done = self.receipts(self.jobs)
+            for job in self.jobs:
+                if job.key not in done:
+                    raise self._missing(job)
+
+            ledgers = {split: self._ledger(plan, done) for split, plan in self.plans.items()}
+            replaced = set()
+            for split, split_ledger in ledgers.items():
+                replaced |= self._recut(split, split_ledger)
+            new = self._version(ledgers)
+            if faults := integrity.size_faults(self.folder, new.files()):
+                raise TextmixError(f"{faults[0]} It may have been pruned. Run this again.")
+            versions.publish(self.folder, new, ledgers)
+
+            versions.remove_unfinished(self.folder, set(done))
+            if replaced:
+                for version in versions.every(self.folder):
+                    replaced -= {file.file for file in version.files()}
+                paths = [files.join(self.folder, name) for name in replaced]
+                files.map_requests(files.remove, paths, [self.folder])
+        return new
+
+    def _version(self, ledgers: dict[str, Ledger]) -> Manifest:
+        cached = {split: _split(split, self.plans[split], ledgers[split]) for split in ledgers}
+        settings = self._settings
+        new = Manifest(self.task.name, settings.seed, self.fingerprint, cached, version="")
+        content = new.to_bytes()
+
+        # A build that changes nothing, such as one that ran beside another, makes no new version.
+        old = versions.newest(self.folder)
+        earlier = [old.version] if old else versions.names(self.folder)
+        number = manifest.number_of(earlier[0]) if earlier else 0
+        if old is None or old.version != manifest.version_name(number, content):
+            number += 1
+        version = manifest.version_name(number, content)
+        return dataclasses.replace(new, version=version, generation=settings.generation)

@@ -1,0 +1,1 @@
+"""The files of a cache: manifests, shards, ledgers and versions."""

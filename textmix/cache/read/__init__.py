@@ -1,0 +1,1 @@
+"""Reads caches: finds a version, and fetches its lengths, tokens and fields."""

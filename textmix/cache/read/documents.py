@@ -1,0 +1,103 @@
+"""Says which document each cached example is from, and where that is in the source."""
+
+import functools
+from collections.abc import Iterator
+
+import numba
+import numpy as np
+import pyarrow as pa
+
+from textmix.cache.format import layout, shards
+from textmix.cache.format.manifest import Split
+from textmix.cache.read.chunk_cache import Holder, Span
+from textmix.core import columns, specs
+from textmix.core.addresses import pointer
+from textmix.core.compiled import compiled
+from textmix.formats import id_fields
+from textmix.readers import document_ids
+from textmix.readers.chunks import Location
+
+
+@compiled
+def _looked_up(origins: np.ndarray, spans: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`origins` has, for each span, the address that the hash of the split's row 0 would have."""
+    hashes = np.empty(len(rows), np.int64)
+    for index in range(len(rows)):
+        address = origins[spans[index], 0] + 8 * rows[index]
+        hashes[index] = numba.carray(pointer(address), 1, np.int64)[0]
+    return hashes
+
+
+class _StoredField:
+    """The ids of a cache of format 1 or 2, which has them only if it kept the source's field."""
+
+    def __init__(self, opened: shards.OpenShards, spec: specs.Spec, path: tuple[str, ...]):
+        self._opened = opened
+        self._path = path
+        self._kinds = {path[0]: specs.empty(spec[path[0]]).type}
+
+    def ids(self, rows: range) -> Iterator[tuple[int, pa.Array]]:
+        for first, features in self._opened.columns(self._kinds, rows):
+            data = columns.struct(features, len(features[self._path[0]]))
+            yield first, id_fields.stated_ids(data, self._path)
+
+    def hashes(self, rows: range) -> Iterator[tuple[int, np.ndarray]]:
+        for first, ids in self.ids(rows):
+            yield first, np.where(columns.lengths(ids) > 0, document_ids.hashes(ids), 0)
+
+
+def _read_spans(source: shards.OpenShards | _StoredField, rows: range) -> list[Span]:
+    read = source.hashes if isinstance(source, _StoredField) else source.document_hashes
+    spans = []
+    for first, hashes in read(rows):
+        origin = hashes.__array_interface__["data"][0] - 8 * first
+        spans.append(Span(range(first, first + len(hashes)), hashes, [origin]))
+    return spans
+
+
+class CachedDocuments:
+    """The documents of a cached split.
+
+    Attributes:
+      has_ids: Whether their ids are known.
+    """
+
+    def __init__(self, opened: shards.OpenShards, split: Split, id_field: str, holder: Holder):
+        self._opened = opened
+        self._field: _StoredField | None = None
+        if split.weight is None:  # It is older than format 3.
+            spec = specs.from_json(split.spec)
+            if path := id_fields.path_in(spec, id_field):
+                self._field = _StoredField(opened, spec, path)
+        self.has_ids = split.has_ids or self._field is not None
+        self._held = holder(("ids",), functools.partial(_read_spans, self._field or opened))
+
+    def hashes(self, places: np.ndarray) -> np.ndarray:
+        """Returns the hash of each example's id, or 0 if that is unknown."""
+        rows = np.array(places, np.int64)
+        if not self.has_ids or not len(rows):
+            return np.zeros(len(rows), np.int64)
+        table, spans = self._held.find(rows)
+        return _looked_up(table.numbers, spans, rows)
+
+    def locate(self, row: int) -> Location:
+        """Says where in the source a row came from, or else where it is in the cache."""
+        ((index, within),) = shards.overlapping(self._opened.edges, range(row, row + 1))
+        file = self._opened.field_file(index)
+        location = Location(file.path, within.start + 1, "row")
+        id_text = b""
+        if self._field:
+            ((_, ids),) = self._field.ids(range(row, row + 1))
+            id_text = ids[0].as_py()
+
+        if file.sources:
+            kinds = dict(layout.PLACE_TYPES)
+            if not file.shard.tokens:
+                del kinds[layout.ID]
+            ((_, stored),) = file.columns(kinds, within)
+            place = {key: column[0].as_py() for key, column in stored.items()}
+            path, unit = file.sources[place[layout.SOURCE]]
+            lines_before = file.shard.lines_before if place[layout.SOURCE] == 0 else 0
+            location = Location(path, place[layout.LINE] + lines_before, unit)
+            id_text = place.get(layout.ID, id_text)
+        return location._replace(id=id_text.decode(errors="backslashreplace") or None)

@@ -1,0 +1,273 @@
+"""Finds a task's cache, judges whether it is fresh, and starts a pipeline from it."""
+
+import contextlib
+import dataclasses
+import glob
+import importlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from absl import logging
+
+from textmix import files, fingerprints
+from textmix.cache import directories, format1, staleness
+from textmix.cache.format import integrity, manifest, versions
+from textmix.cache.read import additions, fetching
+from textmix.core import specs
+from textmix.core.errors import TextmixError, choices
+from textmix.core.functions import unwrapped
+from textmix.definitions import TaskDefinition
+from textmix.order import windows as order
+from textmix.preprocessors import eos
+from textmix.preprocessors.pipeline import Pipeline
+from textmix.readers.requests import Pin, ReadRequest
+
+# Steps that read nothing of the output features but their lengths, and no other feature.
+_BY_LENGTH = (eos.append_eos, eos.append_eos_after_trim)
+_TEMPLATES = ("template", "preprocess_tensorflow_examples")
+_ROUNDED = (
+    "%sthe cache in %s is from a version whose templates rounded floats to 6 digits, as in "
+    "1.25e+06. If a template of this task names a float, run `textmix cache --overwrite`."
+)
+
+
+class Stale(TextmixError):
+    """A cache does not match its task."""
+
+
+class MissingVersion(TextmixError):
+    """A cache lacks the version that was asked for."""
+
+
+def _search(task: TaskDefinition) -> tuple[str, bool] | None:
+    for folder, allow_stale in directories.candidates(task.name) if task.supports_caching else ():
+        if any(files.exists(files.join(folder, n)) for n in (manifest.NAME, manifest.SEQIO_MARK)):
+            return folder, allow_stale
+    return None
+
+
+def folder_of(task: TaskDefinition) -> str | None:
+    return found[0] if (found := _search(task)) else None
+
+
+def require_folder(task: TaskDefinition) -> tuple[str, bool]:
+    """Returns the cache's folder, and whether it may be stale."""
+    if not task.supports_caching:
+        raise TextmixError(
+            f"Task {task.name!r} cannot be cached. Add textmix.CacheDatasetPlaceholder() to its "
+            "preprocessors, after tokenize."
+        )
+    if (found := _search(task)) is None:
+        raise TextmixError(
+            f"Task {task.name!r} has no cache in {directories.get_global_cache_dirs()}. Build it "
+            "with `textmix cache` or cache_task, and name its folder with add_global_cache_dirs."
+        )
+    return found
+
+
+def _is_ours(folder: str) -> bool:
+    return files.exists(files.join(folder, manifest.NAME))
+
+
+def _seqio_splits(folder: str) -> list[str]:
+    found = files.list_files(files.join(glob.escape(folder), "info.*.json"))
+    return [path.rpartition("/")[2][len("info.") : -len(".json")] for path in found]
+
+
+def splits_of(task: Any) -> list[str]:
+    if (folder := getattr(task, "cache_dir", None)) is None:
+        return []
+    return list(manifest.read(folder).splits) if _is_ours(folder) else _seqio_splits(folder)
+
+
+@dataclasses.dataclass(frozen=True)
+class CachedSplit:
+    """A split of one version of a cache.
+
+    Attributes:
+      folder: The task's.
+      cache: The version.
+      name: The split's.
+      allow_stale: Whether it may be read if its task has changed.
+      only: The rows to read, if not all.
+    """
+
+    folder: str
+    cache: manifest.Manifest
+    name: str
+    allow_stale: bool
+    only: additions.Additions | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.split.rows if self.only is None else self.only.rows
+
+    @property
+    def split(self) -> manifest.Split:
+        return self.cache.splits[self.name]
+
+    @property
+    def version(self) -> str:
+        return self.cache.version
+
+    @property
+    def stats(self) -> Mapping[str, int]:
+        return self.split.stats
+
+    def identity(self, order_version: int) -> str:
+        """Returns a digest of the content, and of the sizes from which its order follows."""
+        layout: Any = order.rough_row_bytes(self.split)
+        if order_version == 1:
+            sizes = [[shard.rows, shard.bytes] for shard in self.split.shards]
+            layout = sizes if self.split.bytes > format1.GROUP_BYTES else None
+        counts = {key: count for key, count in self.stats.items() if not key.endswith("_chars")}
+        steps = [self.cache.seed, [digest for _, digest in self.cache.fingerprint["steps"]]]
+        source = self.split.source
+        parts = [source["files"], source["reader"], counts, steps, layout]
+        if self.split.checksum is not None:
+            parts.append(self.split.checksum)
+        return fingerprints.digest(parts)[:16]
+
+    def judge(self, task: TaskDefinition, *, source: bool = True, steps: bool = True) -> None:
+        """Raises if the split is stale, or lacks a shard.
+
+        Without `source`, the source and the files that steps read may have changed, as they may
+        for a run that is under way. Without `steps`, so may the steps.
+        """
+        label = _label(task, self.name)
+        problems = []
+        if steps and not self.allow_stale:
+            problems += staleness.step_changes(task, self.cache)
+        if source and not self.allow_stale:
+            problems += staleness.input_changes(task, self.folder, self.cache, self.name)
+        if problems:
+            raise Stale(
+                f"{label}the cache in {self.folder} is stale: {'; '.join(problems)}. Cache the "
+                "task again, or read it as it is with add_global_cache_dirs(..., allow_stale=True)."
+            )
+        if faults := integrity.size_faults(self.folder, manifest.files_of(self.split.shards)):
+            raise TextmixError(f"{label}{faults[0]} Cache the task again.")
+        if self.cache.format_version == 1 and _may_hold_rounded_numbers(task, self):
+            logging.warning(_ROUNDED, label, self.folder)
+
+    def added_since(self, task: TaskDefinition, old: "CachedSplit") -> additions.Additions:
+        return additions.between(task, self.folder, old.cache, self.cache, self.name)
+
+    def pipeline(self, task: TaskDefinition, request: ReadRequest) -> Pipeline:
+        """Returns a pipeline whose source gives row numbers, and whose one step fetches them."""
+        spec = self._needed(task, request)
+        subset = None if self.only is None else additions.Subset(self.only.ranges)
+        reader = fetching.Reader(self.folder, self.split, spec, request, task.id_field, subset)
+        step = reader.step()
+        return Pipeline(
+            reader.row_epochs,
+            step.schema,
+            (step,),
+            shuffled=True,
+            row_bytes=reader.row_bytes,
+            store=reader.store,
+            has_ids=reader.documents.has_ids,
+            sample=reader.sample,
+        )
+
+    def _needed(self, task: TaskDefinition, request: ReadRequest) -> specs.Spec:
+        """Returns the spec of the stored features that the request or a later step may use."""
+        spec = specs.from_json(self.split.spec)
+        keep = request.wanted.keep
+        if keep is None or not isinstance(spec, Mapping):
+            return spec
+        if any(unwrapped(step.function) not in _BY_LENGTH for step in task._steps(False, None)):
+            return spec
+        return {key: spec[key] for key in spec if key in task.output_features or key in keep}
+
+
+def _label(task: TaskDefinition, split: str) -> str:
+    return f"Task {task.name!r}, split {split!r}: "
+
+
+def _may_hold_rounded_numbers(task: TaskDefinition, cached: CachedSplit) -> bool:
+    """Returns whether a template, which used to keep six digits, may have been given a float."""
+    if not any(name in _TEMPLATES for name, _ in cached.cache.fingerprint["steps"]):
+        return False
+    try:
+        listing = task.source._listing(cached.name)
+    except Exception:  # Without the source, it cannot be ruled out.
+        return True
+    if listing is None:
+        return True
+    every_spec = [cached.split.spec, specs.to_json(listing.spec)]
+    return re.search(r"float\d\d", repr(every_spec)) is not None
+
+
+def open_split(
+    task: TaskDefinition, split: str, *, version: str | None = None, judge: bool = True
+) -> Any:
+    """Returns a `CachedSplit`, or a `SeqioSplit`. It opens no shard.
+
+    Args:
+      task, split: What to open.
+      version: The version's name. By default, the newest.
+      judge: Whether to call the result's `judge`. Without that, only the manifest is read.
+    """
+    folder, allow_stale = require_folder(task)
+    cache = manifest.read(folder) if _is_ours(folder) else None
+    if version is not None and (cache is None or cache.version != version):
+        cache = versions.named(folder, version)
+        if cache is None:
+            raise MissingVersion(
+                f"{_label(task, split)}the cache in {folder} lacks the version {version}. It was "
+                "pruned, or this is another cache."
+            )
+
+    known = list(cache.splits) if cache else _seqio_splits(folder)
+    if split not in known:
+        hint = choices(split, known, "cached splits")
+        raise Stale(f"{_label(task, split)}the cache in {folder} lacks this split. {hint}")
+    if cache is None:
+        # Reading a cache that SeqIO wrote needs TensorFlow.
+        return importlib.import_module("textmix.cache.read.seqio_format").SeqioSplit(folder, split)
+    cached = CachedSplit(folder, cache, split, allow_stale)
+    if judge:
+        cached.judge(task)
+    return cached
+
+
+def open_pinned(task: TaskDefinition, split: str, pin: Pin, order_version: int) -> Any:
+    """Like `open_split`, for the version that a run has read. It is not judged.
+
+    The same examples may be in a version with another name, if the cache was built again elsewhere.
+    """
+    with contextlib.suppress(MissingVersion):
+        opened = open_split(task, split, version=pin.version, judge=False)
+        if pin.version or opened.version is None or pin.identity is None:
+            return _since(task, opened, pin, order_version)
+
+    folder, allow_stale = require_folder(task)
+    for cache in versions.every(folder):
+        opened = CachedSplit(folder, cache, split, allow_stale)
+        if split in cache.splits and pin.identity in (None, opened.identity(order_version)):
+            return _since(task, opened, pin, order_version)
+    raise MissingVersion(
+        f"{_label(task, split)}the data of {task.name} changed: the cache in {folder} lacks the "
+        f"version {pin.version or 'of this state'}, which this run read. It was pruned, or this is "
+        "another cache. Put that version back, or add the task under a new name."
+    )
+
+
+def _since(task: TaskDefinition, opened: Any, pin: Pin, order_version: int) -> Any:
+    if pin.since is None:
+        return opened
+    try:
+        earlier = open_pinned(task, opened.name, pin.since, order_version)
+    except MissingVersion:  # Its identity is that under the order of a state of format 1.
+        earlier = open_pinned(task, opened.name, pin.since, 1)
+    return dataclasses.replace(opened, only=opened.added_since(task, earlier))
+
+
+def fresh_stats(task: Any, split: str) -> Mapping[str, int] | None:
+    """Returns the statistics of a task's cache, unless it has none or that is stale."""
+    try:
+        return open_split(task, split).stats if getattr(task, "cache_dir", None) else None
+    except Stale:
+        return None

@@ -1,0 +1,1 @@
+"""From tasks and mixtures to compiled tasks, and the tree that the schedule mixes."""

@@ -1,0 +1,1 @@
+"""Joins readers, the schedule and fill into rows."""

@@ -1,0 +1,1 @@
+"""Which records come when, for a lane and an epoch. These are functions of numbers alone."""
