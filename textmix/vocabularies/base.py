@@ -120,6 +120,13 @@ class Vocabulary(abc.ABC):
             ids = tf.where(ended, tf.cast(filler, ids.dtype), ids)
         return self._decode_tf(ids)
 
+    def token_bytes(self) -> np.ndarray | None:
+        """Returns for each id how many UTF-8 bytes of text it stands for: 0 for a special token.
+
+        None if the ids do not say, as in a vocabulary that drops the spaces between words.
+        """
+        return None
+
     def _decodable(self, ids: Iterable[int]) -> list[int]:
         """Returns the ids up to and with the first EOS, with `unk_id` for those out of range."""
         clean = np.asarray(ids).tolist() if hasattr(ids, "__array__") else list(ids)

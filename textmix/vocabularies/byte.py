@@ -40,6 +40,11 @@ class ByteVocabulary(TextVocabulary):
     def _base_vocab_size(self) -> int:
         return _SPECIAL_IDS + 256
 
+    def token_bytes(self) -> np.ndarray:
+        byte_counts = np.zeros(self.vocab_size, np.int32)
+        byte_counts[_SPECIAL_IDS : _SPECIAL_IDS + 256] = 1
+        return byte_counts
+
     def _encode(self, s: str) -> Sequence[int]:
         return [byte + _SPECIAL_IDS for byte in arrays.as_text(s).encode()]
 

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from textmix import files, fingerprints
@@ -17,6 +18,7 @@ from textmix.core.errors import TextmixError, choices
 from textmix.core.lazy import tf
 from textmix.vocabularies import (
     arrays,
+    hf_bytes,
     hf_engines,
     hf_files,
     hf_settings,
@@ -73,6 +75,7 @@ class _Model(SharedModel):
         else:
             self.engine = hf_engines.Engine(text, parse_special_tokens, self.tokenizer)
         self.marked = speed.Once(functools.partial(MarkedTokenizer, data, self.added, self.special))
+        self.token_bytes = speed.Once(lambda: hf_bytes.token_bytes(json.loads(data), self.size))
         self.special_pattern = speed.Once(lambda: re.compile(pattern_of(self.special)))
 
 
@@ -193,6 +196,15 @@ class HuggingFaceVocabulary(TextVocabulary):
     @property
     def _base_vocab_size(self) -> int:
         return self._model.size
+
+    def token_bytes(self) -> np.ndarray | None:
+        shared_counts = self._model.token_bytes()
+        if shared_counts is None:
+            return None
+        named_ids = [token_id for token_id in self._special_ids.values() if token_id is not None]
+        byte_counts = shared_counts.copy()
+        byte_counts[named_ids] = 0
+        return byte_counts
 
     def _encode(self, s: str) -> Sequence[int]:
         ids = long_texts.encode([arrays.as_text(s)], self._model.engine.rows)

@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import sentencepiece
 from google.protobuf.message import DecodeError
@@ -152,6 +153,18 @@ class SentencePieceVocabulary(TextVocabulary):
     @property
     def _base_vocab_size(self) -> int:
         return self.tokenizer.get_piece_size()
+
+    def token_bytes(self) -> np.ndarray:
+        pieces = model_proto.Model.FromString(self.sp_model).pieces
+        first_sentinel = len(pieces) - self.extra_ids
+
+        byte_counts = np.zeros(len(pieces), np.int32)
+        for token_id, piece in enumerate(pieces[:first_sentinel]):
+            if piece.type == model_proto.BYTE:
+                byte_counts[token_id] = 1
+            elif piece.type not in (model_proto.UNKNOWN, model_proto.CONTROL):
+                byte_counts[token_id] = len(piece.piece.replace("▁".encode(), b" "))
+        return byte_counts
 
     def _encode(self, s: str | list[str]) -> Sequence[int]:
         texts = list(map(arrays.as_text, s)) if isinstance(s, list) else arrays.as_text(s)
