@@ -37,6 +37,7 @@ from textmix.readers.requests import read_request
 from textmix.registry.mixture import Mixture
 from textmix.registry.task import Task
 from textmix.runtime.workers import Workers
+from textmix.vocabularies.feature import Feature
 
 
 class _Cursor(NamedTuple):
@@ -163,8 +164,32 @@ class Loader:
         return self._now.point().phase.batch_size
 
     @property
-    def _may_end(self) -> bool:
+    def sequence_length(self) -> dict[str, int]:
+        """The most tokens of each feature, in the next batch."""
+        return dict(self._now.point().phase.sequence_length)
+
+    @property
+    def output_features(self) -> Mapping[str, Feature]:
+        """The features of the task or mixture, with their vocabularies."""
+        return self._fresh.provider.output_features
+
+    @property
+    def feature_converter(self) -> FeatureConverter | None:
+        """What makes the model's features. None if the output features are only packed."""
+        return self._fresh.converter
+
+    @property
+    def may_end(self) -> bool:
+        """Whether the batches can run out, as they do with `num_epochs`."""
         return self._now.stretch.start.recipe.may_end
+
+    @property
+    def starts_with_all_lanes(self) -> bool:
+        """Whether this host schedules every lane of a new run, so that its state alone resumes it.
+
+        A restore does not change the answer, although it takes the lanes from the save.
+        """
+        return len(self._fresh.own_lanes) == self._fresh.lanes
 
     def __iter__(self) -> "Loader":
         return self
@@ -250,7 +275,11 @@ class Loader:
             point = self._point_at(self._now, step)
             self._go_to(timeline, timeline.opened(step, point.phase, point.states()))
 
-    def _start_next_pass(self) -> None:
+    def start_next_pass(self) -> None:
+        """Starts again at step 0, in a new order if the loader shuffles. Every host calls it.
+
+        The last rates and shapes stay, and the statistics start from zero.
+        """
         self._prefetcher.check()
         with self._lock:
             self._go_to(*passes.next_pass(self._now.timeline, self._now.point().phase))
@@ -392,7 +421,7 @@ class Loader:
         """
 
         def needed(lanes: int) -> range:
-            if self._may_end and not self._any_host:
+            if self.may_end and not self._any_host:
                 return range(lanes)  # A host that runs out then goes on from the others' states.
             if allow_changes and self._fresh.request.use_cached:
                 return range(lanes)  # All lanes take in a newer version at one epoch.

@@ -102,7 +102,7 @@ class Dataset(torch.utils.data.IterableDataset):
 
     def _batches(self) -> Iterator[dict[str, Any]]:
         if self._is_finished:
-            self.loader._start_next_pass()
+            self.loader.start_next_pass()
             self._is_finished = False
         yield from map(as_tensors, self.loader)
         self._is_finished = True
@@ -117,8 +117,7 @@ class Dataset(torch.utils.data.IterableDataset):
         # dataset names. So the common key is for a loader that is made to run every lane, and a
         # rank that lacks some lanes, if only since a restore, has a key of its own.
         state = self.loader.get_state()
-        new_run = self.loader._fresh
-        is_made_whole = len(new_run.own_lanes) == new_run.lanes
+        is_made_whole = self.loader.starts_with_all_lanes
         is_whole = len(state["lanes"]) == state["settings"]["lanes"]
 
         keys = []

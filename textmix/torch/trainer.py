@@ -32,7 +32,7 @@ class _Batches:
 
 
 def _packs(loader: Loader) -> bool:
-    converter = loader._fresh.converter
+    converter = loader.feature_converter
     return converter is None or bool(converter.pack)
 
 
@@ -199,7 +199,7 @@ class TrainerMixin:
         self._saved_step = self.state.global_step
 
     def _evaluation_batches(self, dataset: Dataset) -> _Batches:
-        if not dataset.loader._may_end:
+        if not dataset.loader.may_end:
             raise TextmixError("Evaluation would never end. Make its Loader with num_epochs=1.")
         if self.args.batch_eval_metrics:
             raise TextmixError(
