@@ -38,6 +38,7 @@ from .loader.flags import dataset_from_flags as dataset_from_flags
 from .loader.flags import define_flags as define_flags
 from .loader.flags import loader_from_flags as loader_from_flags
 from .loader.loader import Loader as Loader
+from .loader.loss_meter import LossMeter as LossMeter
 from .loader.tracing import Segment as Segment
 from .preprocessors.mapping import map_over_dataset as map_over_dataset
 from .preprocessors.mapping import set_preprocessor_seed as set_preprocessor_seed
