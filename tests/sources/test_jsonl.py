@@ -1,5 +1,6 @@
 """JSON Lines: fields, types and bad records."""
 
+import gzip
 import json
 
 import pytest
@@ -88,3 +89,33 @@ def test_nesting_is_read_up_to_the_limit(write, read):
 
 def test_lines_may_end_in_cr_alone(write, read):
     assert read(JsonlDataSource(write('{"a": 1}\r{"a": 2}\r'))) == [{"a": 1}, {"a": 2}]
+
+
+CONVERSATIONS = [
+    [{"content": f"Q{n}", "role": "user"}, {"content": f"A{n}", "role": "assistant"}]
+    for n in range(9)
+]
+
+
+@pytest.mark.parametrize("count", [1, 9])
+@pytest.mark.parametrize("layout", ["lines", "windows", "gzip", "array", "indented array"])
+def test_a_list_of_messages_is_one_record(write, read, tiny_pieces, layout, count):
+    conversations = CONVERSATIONS[:count]
+    lines = "".join(f"{json.dumps(each)}\n" for each in conversations)
+    data, name = {
+        "lines": (lines, "a.jsonl"),
+        "windows": ("\ufeff" + lines.replace("\n", "\r\n\r\n"), "a.jsonl"),
+        "gzip": (gzip.compress(lines.encode()), "a.jsonl.gz"),
+        "array": (json.dumps(conversations), "a.json"),
+        "indented array": (json.dumps(conversations, indent=1), "a.json"),
+    }[layout]
+    assert read(JsonlDataSource(write(data, name))) == [
+        {"messages": {"content": [f"Q{n}", f"A{n}"], "role": ["user", "assistant"]}}
+        for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_one_array_of_records_with_a_role_stays_records(write, read, indent):
+    text = json.dumps(CONVERSATIONS[0], indent=indent)
+    assert read(JsonlDataSource(write(text, "a.json"))) == CONVERSATIONS[0]

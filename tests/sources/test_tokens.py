@@ -63,16 +63,19 @@ def test_megatron_documents_join_their_sequences(tmp_path, read, tiny_pieces, do
 
 
 @given(ids=st.lists(st.sampled_from([0, *range(1, 30)]), max_size=400), length=st.integers(1, 70))
-def test_an_array_is_cut_after_each_eos_or_every_length(
+def test_an_array_is_cut_after_each_eos_before_each_bos_or_every_length(
     tmp_path, read, tiny_pieces, monkeypatch, ids, length
 ):
     monkeypatch.setattr(textmix.formats.token_arrays, "_SLACK", 2)
     np.save(tmp_path / "a.npy", np.array(ids, ">i8"))
     np.array(ids, np.uint16).tofile(tmp_path / "a.bin")
     edges = sorted({0, len(ids), *(at + 1 for at, each in enumerate(ids) if each == 0)})
+    starts = sorted({0, len(ids), *(at for at, each in enumerate(ids) if each == 0)})
     for name, options in [("a.npy", {}), ("a.bin", {"dtype": "uint16"})]:
         source = TokenArrayDataSource({"train": tmp_path / name}, eos_id=0, **options)
         assert targets(read(source)) == [ids[a:b] for a, b in itertools.pairwise(edges)]
+        source = TokenArrayDataSource(tmp_path / name, bos_id=0, **options)
+        assert targets(read(source)) == [ids[a:b] for a, b in itertools.pairwise(starts)]
         source = TokenArrayDataSource(tmp_path / name, length=length, **options)
         assert targets(read(source)) == [ids[at : at + length] for at in range(0, len(ids), length)]
 

@@ -1,20 +1,30 @@
-"""Reads one JSON array of objects, or indented objects, as if the file held an object a line."""
+"""Reads other layouts of JSON as if the file held an object a line.
+
+Those are one array of objects, indented objects, and a list of messages a line.
+"""
 
 import dataclasses
 import functools
 import itertools
+import json
 import re
 from collections.abc import Iterator
 
 import numpy as np
 
+from textmix import files
 from textmix.core.compiled import compiled
 from textmix.core.errors import TextmixError
-from textmix.files.storage import SAMPLE_BYTES
+from textmix.files.storage import MAX_RECORD_BYTES, SAMPLE_BYTES
 from textmix.formats import lines
 from textmix.readers.chunks import Location
 
-_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*(\{|\]\s*$)")
+_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*((\[\s*)?\{|\]\s*$)")
+_MAY_LIST_MESSAGES = re.compile(
+    rb'(\xef\xbb\xbf)?\s*\[ *\{( *"(content|value)"|[^\n]*"(role|from)") *:'
+)
+_LIST_START = re.compile(rb"\s*\[")
+_LIST_LINE = re.compile(rb"(?m)^[ \t]*(\[[ \t]*(?:\{.*)?\])[ \t\r]*$")
 _HEAD_BYTES = 500  # All that is sure to be at hand, with or without a byte order mark.
 # The first line stops inside an object, and the second goes on with it.
 _INDENTED = re.compile(rb'(\xef\xbb\xbf)?\s*\{([^\r\n]*[\[{,])?[ \t]*[\r\n]+([ \t]+[^\s]|")')
@@ -95,6 +105,19 @@ def _spans_lines(head: bytes) -> bool:
     return not (indented[3].endswith(b"{") and indented[0].split()[-2].endswith(b","))
 
 
+def _is_conversation(line: bytes) -> bool:
+    try:
+        items = json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in items)
+
+
+def _with_lists_as_records(block: bytes) -> bytes:
+    """Makes `{"messages": [...]}` of each line that is a list of objects."""
+    return _LIST_LINE.sub(rb'{"messages": \1}', block) if _LIST_START.match(block) else block
+
+
 @dataclasses.dataclass
 class JsonFile(lines.TextFile):
     """A file of JSON. If records span lines, only the file's start shows where they begin."""
@@ -108,7 +131,26 @@ class JsonFile(lines.TextFile):
     @functools.cached_property
     def spans_lines(self) -> bool:
         head = self.head if super().is_seekable else next(super().stream(SAMPLE_BYTES))
+        return self._records_span_lines(head)
+
+    def _records_span_lines(self, head: bytes) -> bool:
+        if _MAY_LIST_MESSAGES.match(head, 0, _HEAD_BYTES) and self._has_a_conversation_a_line():
+            return False
         return _spans_lines(head)
+
+    def _has_a_conversation_a_line(self) -> bool:
+        """Tells lines that are lists of messages from one array of records that have a `role`."""
+        parts = []
+        size = 0
+        for part in super().stream():
+            parts.append(part)
+            size += len(part)
+            if b"\n[" in part or size > MAX_RECORD_BYTES:
+                break
+        first_line, _, rest = b"".join(parts).strip().partition(b"\n")
+        name = files.base_name(self.file.path).lower()
+        is_one_of_lines = bool(rest) or ".jsonl" in name or ".ndjson" in name
+        return is_one_of_lines and _is_conversation(first_line)
 
     def _with_cr_alone(self, text: bytes) -> bytes:
         return text.replace(b"\r", b"\n")
@@ -117,7 +159,9 @@ class JsonFile(lines.TextFile):
         parts = super().stream(size)
         head = next(parts)
         parts = itertools.chain([head], parts)
-        if not vars(self).setdefault("spans_lines", _spans_lines(head)):
+        if "spans_lines" not in vars(self):  # This spares a compressed file a second read.
+            self.spans_lines = self._records_span_lines(head)
+        if not self.spans_lines:
             yield from parts
             return
         is_array = head.lstrip().startswith(b"[")
@@ -141,8 +185,10 @@ class JsonFile(lines.TextFile):
         self, start: int = 0, stop: int | None = None, size: int | None = None
     ) -> Iterator[bytes]:
         if stop is not None and self.spans_lines:  # The first range stands for the whole file.
-            return iter(()) if start else super().blocks()
-        return super().blocks(start, stop, size)
+            blocks = iter(()) if start else super().blocks()
+        else:
+            blocks = super().blocks(start, stop, size)
+        return map(_with_lists_as_records, blocks)
 
     def where(self, start: int, line: int) -> Location:
         if self.spans_lines:

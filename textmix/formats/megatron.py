@@ -16,6 +16,7 @@ from textmix.formats import token_arrays
 from textmix.readers.chunks import ChunkReader, Location, Records
 
 _MAGIC = b"MMIDIDX\0\0"
+_LAZY_MAGIC = b"TNTIDX\0\0"
 # The magic, the version, the type code, and the numbers of sequences and of document boundaries.
 # Each sequence's length follows, then each one's offset in bytes, and then the boundaries.
 _HEADER = struct.Struct("<9sQBQQ")
@@ -32,17 +33,28 @@ def _damaged(index: files.File, why: str) -> TextmixError:
 
 @dataclasses.dataclass(frozen=True)
 class Pair:
-    """An index and its data. Only the parts that are needed are read, and each is checked."""
+    """An index and its data. Only the parts that are needed are read, and each is checked.
+
+    Attributes:
+      lists_documents: Whether the index groups the sequences. If not, each is a document.
+    """
 
     index: files.File
     data: files.File
     dtype: np.dtype
     sequences: int
     documents: int
+    lists_documents: bool = True
 
     @classmethod
     def open(cls, index: files.File, data: files.File) -> "Pair":
         head = storage.read(index, 0, _HEADER.size)
+        if head.startswith(_LAZY_MAGIC):
+            raise TextmixError(
+                f"{index.path} is an index in the `lazy` or `cached` format of GPT-NeoX and early "
+                "Megatron, and textmix reads only `mmap`. Tokenize again with --dataset-impl mmap, "
+                "or read the .bin file alone with TokenArrayDataSource, its dtype and eos_id."
+            )
         if len(head) < _HEADER.size or not head.startswith(_MAGIC):
             raise _damaged(index, "it does not start with Megatron's header")
         _, version, code, sequences, boundaries = _HEADER.unpack(head)
@@ -53,7 +65,9 @@ class Pair:
             raise _damaged(index, f"it has {index.size} bytes, and its header announces {size}")
         pair = cls(index, data, np.dtype(_TYPES[code]), sequences, boundaries - 1)
         ends = [int(pair._boundaries(at, at)[0]) for at in (0, pair.documents)]
-        if ends != [0, sequences]:
+        if pair.documents == 0 and ends == [0, 0]:  # Its writer never ended a document.
+            pair = dataclasses.replace(pair, documents=sequences, lists_documents=False)
+        elif ends != [0, sequences]:
             raise _damaged(index, f"its documents cover the sequences {ends} of {sequences}")
         pair._offsets(max(sequences - 1, 0), sequences)
         return pair
@@ -63,6 +77,8 @@ class Pair:
         return np.frombuffer(storage.read(self.index, first, last), dtype).astype(np.int64)
 
     def _boundaries(self, first: int, last: int) -> np.ndarray:
+        if not self.lists_documents:
+            return np.arange(first, last + 1)
         found = self._numbers(12 * self.sequences, "<i8", first, last + 1)
         if found[0] < 0 or found[-1] > self.sequences or (np.diff(found) < 0).any():
             raise _damaged(self.index, f"the documents from {first + 1} on are out of order")

@@ -13,7 +13,7 @@ from textmix import files
 from textmix.core import columns, specs
 from textmix.core.errors import TextmixError
 from textmix.files import storage
-from textmix.formats import tables, token_ids
+from textmix.formats import tables, token_headers, token_ids
 from textmix.readers.chunks import ChunkReader, Location, Records
 
 SPEC = {"targets": specs.dense([None], np.int32)}
@@ -35,36 +35,92 @@ def chunk_bytes(listed: Sequence[files.File]) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
+class Separator:
+    """The id that parts documents. With 9 as that id, [9, 5, 6, 9, 7] is cut into:
+
+    [9]  [5, 6, 9]  [7]    if it ends each document
+    [9, 5, 6]  [9, 7]      if it starts each
+    """
+
+    id: int
+    ends_documents: bool
+
+    def __str__(self) -> str:
+        return f"{'eos_id' if self.ends_documents else 'bos_id'}={self.id}"
+
+    def starts_in(self, ids: np.ndarray) -> np.ndarray:
+        """Returns the indices at which documents start."""
+        return np.flatnonzero(ids == self.id) + int(self.ends_documents)
+
+
+@dataclasses.dataclass(frozen=True)
 class TokenArray:
-    """A file of `count` ids from the byte `offset` on. `width` is the length of a matrix's rows."""
+    """A file of `count` ids from the byte `offset` on.
+
+    Attributes:
+      width: The length of a matrix's rows.
+      has_llmc_header: Whether `offset` is the end of such a header.
+    """
 
     file: files.File
     dtype: np.dtype
     offset: int
     count: int
     width: int | None = None
+    has_llmc_header: bool = False
 
     @classmethod
-    def open(cls, file: files.File, dtype: np.dtype | None) -> "TokenArray":
+    def open(
+        cls, file: files.File, dtype: np.dtype | None, offset: int | None = None
+    ) -> "TokenArray":
+        """Reads a file's header. `dtype` and `offset` are what the user has stated."""
         head = storage.read(file, 0, _HEADER_BYTES)
         if head.startswith(np.lib.format.MAGIC_PREFIX):
-            found = cls._of_npy(file, io.BytesIO(head))
+            array = cls._of_npy(file, io.BytesIO(head))
         elif storage.Storage().compression(file) or files.base_name(file.path).endswith(".npz"):
             raise TextmixError(f"{file.path} is compressed, so it has no parts. Unpack it.")
-        elif dtype is None:
-            raise TextmixError(f"{file.path} is no .npy file. Pass its type, as in dtype='uint16'.")
+        elif header := token_headers.llmc_header(file, head):
+            array = cls(file, header.dtype, header.size, header.count, has_llmc_header=True)
         else:
-            found = cls(file, dtype, 0, file.size // dtype.itemsize)
-            first_ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
-            token_ids.check_width(first_ids, file.path)
-        if dtype is not None and dtype != found.dtype:
-            raise TextmixError(f"{file.path} holds {found.dtype}, not {dtype}. Leave dtype out.")
-        if found.offset + found.count * found.dtype.itemsize != file.size:
+            array = cls._of_raw(file, head, dtype, offset)
+
+        if dtype is not None and not array._is_read_alike_as(dtype):
+            raise TextmixError(f"{file.path} holds {array.dtype}, not {dtype}. Leave dtype out.")
+        if offset is not None and offset != array.offset:
             raise TextmixError(
-                f"{file.path} has {file.size} bytes, which are not those of {found.count} ids of "
-                f"{found.dtype}. Check the dtype, or copy the file again."
+                f"{file.path} has a header of {array.offset} bytes, not {offset}. Leave offset out."
             )
-        return found
+        if array.offset + array.count * array.dtype.itemsize != file.size:
+            raise TextmixError(
+                f"{file.path} has {file.size} bytes, which are not those of {array.count} ids of "
+                f"{array.dtype}. Check the dtype, or copy the file again."
+            )
+        return array
+
+    def _is_read_alike_as(self, dtype: np.dtype) -> bool:
+        is_same_width = self.has_llmc_header and (self.dtype, dtype) == (np.uint32, np.int32)
+        return dtype == self.dtype or is_same_width
+
+    @classmethod
+    def _of_raw(
+        cls, file: files.File, head: bytes, dtype: np.dtype | None, offset: int | None
+    ) -> "TokenArray":
+        if offset is None:
+            token_headers.refuse_other_formats(file, head)
+            offset = 0
+        elif offset > file.size:
+            raise TextmixError(f"{file.path} has {file.size} bytes, so offset={offset} is past it.")
+        else:
+            head = storage.read(file, offset, offset + _HEADER_BYTES)
+        if dtype is None:
+            raise TextmixError(
+                f"{file.path} has no header that gives the type of its ids. Pass the type that it "
+                "was written with, such as dtype='uint16' or dtype='uint32'."
+            )
+
+        first_ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
+        token_ids.check_width(first_ids, file.path)
+        return cls(file, dtype, offset, (file.size - offset) // dtype.itemsize)
 
     @classmethod
     def _of_npy(cls, file: files.File, head: io.BytesIO) -> "TokenArray":
@@ -108,32 +164,47 @@ class TokenArray:
 
         return [chunk(at, min(at + step, self.count)) for at in range(0, self.count, step)]
 
-    def _starting_in(self, start: int, stop: int, eos_id: int) -> tuple[np.ndarray, np.ndarray]:
+    def _starting_in(
+        self, start: int, stop: int, separator: Separator
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the ids and lengths of the documents that start within a range."""
-        ids = self.ids(max(start - 1, 0), stop + _SLACK)
-        ids = ids if start else np.append(np.array(eos_id, ids.dtype), ids)
-        edges = np.flatnonzero(ids == eos_id) + 1  # The id at index 1 is the range's first.
-        if not (count := int(np.searchsorted(edges, stop - start, "right"))):
+        first = max(start - separator.ends_documents, 0)  # An EOS before the range counts.
+        ids = self.ids(first, stop + _SLACK)
+        edges = separator.starts_in(ids)
+        if start == 0:
+            edges = np.append(0, edges[edges > 0])
+        count = int(np.searchsorted(edges, stop - first))
+        if not count:
             return ids[:0], edges[:0]
-        while len(edges) == count:
+
+        while len(edges) == count:  # The last document ends past what has been read.
             if ids.nbytes - edges[-1] * ids.itemsize > storage.MAX_RECORD_BYTES:
                 raise TextmixError(
-                    f"{self.file.path}, after token {start - 1 + edges[-1]}: {storage.TOO_LARGE} "
-                    f"Check that eos_id={eos_id} ends the documents, or pass length= in its place."
+                    f"{self.file.path}, after token {first + edges[-1]}: {storage.TOO_LARGE} "
+                    f"Check that {separator} parts the documents, or pass length= in its place."
                 )
-            more = self.ids(done := start - 1 + len(ids), done + len(ids))
-            ends = np.flatnonzero(more == eos_id)[:1] + 1 if len(more) else np.zeros(1, np.int64)
-            ids, edges = np.append(ids, more), np.append(edges, len(ids) + ends)
+            more = self.ids(first + len(ids), first + 2 * len(ids))
+            next_edge = separator.starts_in(more)[:1] if len(more) else np.zeros(1, np.int64)
+            edges = np.append(edges, len(ids) + next_edge)
+            ids = np.append(ids, more)
         return ids[edges[0] : edges[count]], np.diff(edges[: count + 1])
 
-    def chunks_by_eos(self, eos_id: int, size: int) -> list[ChunkReader]:
-        """Cuts the file after each `eos_id`. A chunk has the documents that start in it."""
-        if not np.iinfo(self.dtype).min <= eos_id <= np.iinfo(self.dtype).max:
-            raise TextmixError(f"{self.file.path} holds {self.dtype}, so never eos_id={eos_id}.")
-        edges, counts = [*range(0, self.count, size // self.dtype.itemsize), self.count], {}
+    def chunks_by_separator(self, separator: Separator, size: int) -> list[ChunkReader]:
+        """Cuts the file into documents. A chunk has those that start in it."""
+        if not np.iinfo(self.dtype).min <= separator.id <= np.iinfo(self.dtype).max:
+            raise TextmixError(
+                f"{self.file.path} holds {self.dtype}, so never {separator}. Check the dtype, and "
+                "that this vocabulary wrote the file."
+            )
+        step = size // self.dtype.itemsize
+        # Saved states place the edges as if llm.c's header held ids.
+        header_ids = self.offset // self.dtype.itemsize if self.has_llmc_header else 0
+        inner_edges = range(step - header_ids % step, self.count, step)
+        edges = [0, *inner_edges, self.count] if self.count else []
+        counts: dict[int, int] = {}
 
         def read(index: int) -> Iterator[Records]:
-            ids, lengths = self._starting_in(edges[index], edges[index + 1], eos_id)
+            ids, lengths = self._starting_in(edges[index], edges[index + 1], separator)
             counts[index] = len(lengths)
             return pieces(self.file.path, ids, lengths)
 

@@ -19,7 +19,8 @@ class JsonlDataSource(PatternSource):
 
     Objects stay nested, and a list of objects becomes a dict of lists. The first 100 records
     decide the types. A record is bad if a field that a step reads is missing, null or of another
-    type. Python steps and `chat` get each record as it was written.
+    type. Python steps and `chat` get each record as it was written. A line that is a list of
+    messages is the record `{"messages": [...]}`.
 
     Args:
       split_to_filepattern: For each split, a path, a pattern or a list of them.
