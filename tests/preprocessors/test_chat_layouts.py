@@ -268,3 +268,40 @@ def test_changed_steps_carry_a_revision_that_enters_no_digest():
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(preprocessors.chat, "textmix_revision")
         assert textmix.fingerprints.digest(preprocessors.chat) == digest
+
+
+CALL = {"name": "add", "arguments": {"a": 1}}
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        CALL,
+        {"name": "add", "args": {"a": 1}, "text": None},
+        {"tool_call": CALL},
+        {"function": CALL},
+        {"value": '{"name": "add", "arguments": {"a": 1}}'},
+    ],
+)
+def test_a_part_of_the_type_tool_call_is_a_tool_call(shown, part):
+    call = {"type": "tool_call", **part}
+    assert shown([HI, assistant([call])]) == ['U:Hi$A:«[add {"a": 1}]$»']
+    with_text = assistant([{"type": "text", "text": "Yo"}, call, call])
+    assert shown([HI, with_text]) == ['U:Hi$A:«Yo[add {"a": 1}][add {"a": 1}]$»']
+    with pytest.raises(TextmixError, match="'user' calls a tool"):
+        shown([user([call]), YO])
+
+
+CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+CHATML += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+CHATML_ROLES = {role: (f"<|im_start|>{role}\n", "<|im_end|>\n") for role in ("user", "assistant")}
+
+
+@pytest.mark.parametrize("form", [{"template": CHATML}, {"template": None, "roles": CHATML_ROLES}])
+def test_a_stop_marker_that_the_vocabulary_lacks_needs_a_learned_eos(shown, hub_file, form):
+    path = hub_file("openai-community/gpt2", "tokenizer.json")
+    gpt2 = textmix.HuggingFaceVocabulary(path, eos_token="<|endoftext|>")
+    with pytest.raises(TextmixError, match=r"'<\|im_end\|>'.* 7 pieces.*special token.*add_eos"):
+        shown([HI, YO], vocabulary=gpt2, **form)
+    (text,) = shown([HI, YO], vocabulary=gpt2, add_eos=True, **form)
+    assert text.endswith("<|im_start|>assistant\n«Yo<|im_end|>\n<|endoftext|>»")

@@ -1,5 +1,7 @@
 """Preference pairs, and prompts with completions."""
 
+import json
+
 import pytest
 
 import textmix
@@ -144,3 +146,71 @@ def test_completions_that_spell_eos_need_a_decision(completed, hub_file):
         completed(record, vocabulary=textmix.HuggingFaceVocabulary(folder))
     parsing = textmix.HuggingFaceVocabulary(folder, parse_special_tokens=True)
     assert completed(record, vocabulary=parsing, add_eos=True) == ["Tell:« One tale.<|im_end|>»"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        WHOLE,
+        {"prompt": [ASK], "chosen": TEAL, "rejected": LOUD},
+        {"prompt": ASK, "chosen": [TEAL], "rejected": [{"from": "gpt", "value": "Loud"}]},
+    ],
+)
+def test_messages_as_json_text_are_messages(pair, smol, record):
+    as_text = {key: json.dumps(value) for key, value in record.items()}
+    assert pair(as_text, vocabulary=smol) == pair(WHOLE, vocabulary=smol)
+
+
+@pytest.mark.parametrize("step", [preprocessors.completion, preprocessors.chat])
+def test_a_prompt_and_its_completion_may_be_messages_as_json_text(tmp_path, step):
+    record = {"prompt": json.dumps([ASK]), "completion": json.dumps(TEAL)}
+    source = chats.json_lines(tmp_path / "a.jsonl", [record])
+    assert chats.shown(source, step, template=TEMPLATE) == ["U:A colour?$A:«Teal$»"]
+
+
+@pytest.mark.parametrize(
+    "text", ['{"a": 1}', '[{"role": "admin", "content": "x"}]', '{"role": "user"}', "[]", '{"a']
+)
+def test_other_json_stays_text(completed, text):
+    assert completed({"prompt": "Say:", "completion": text}) == [f"Say:«{text}»"]
+
+
+def test_messages_as_python_prints_them_are_an_error(pair):
+    with pytest.raises(
+        TextmixError, match=r"'chosen' holds messages as Python prints.*json\.dumps"
+    ):
+        pair({key: str(value) for key, value in WHOLE.items()})
+
+
+@pytest.mark.parametrize("has_prompt", [False, True])
+def test_transcripts_get_the_vocabularys_template(pair, smol, has_prompt):
+    start = "\n\nHuman: A colour?\n\nAssistant:"
+    record = {side: f"{'' if has_prompt else start} {text}" for side, text in TEXTS.items()}
+    record |= {"prompt": start} if has_prompt else {}
+    assert pair(record, vocabulary=smol) == pair(WHOLE, vocabulary=smol)
+    assert pair(record) == [f"{start}« Teal»", f"{start}« Loud»"]
+
+
+@pytest.mark.parametrize(
+    "equal",
+    [
+        {"prompt": "A colour?", "chosen": "Teal", "rejected": "Teal"},
+        {"chosen": "Teal", "rejected": "Teal"},
+        {"prompt": "A colour?", "chosen": "Teal", "rejected": json.dumps([ASK, TEAL])},
+    ],
+)
+def test_a_pair_whose_sides_are_equal_is_dropped_and_counted(tmp_path, equal):
+    source = chats.json_lines(tmp_path / "a.jsonl", [equal, {"prompt": "A colour?", **TEXTS}])
+    loader = chats.loader(source, preprocessors.preference, template=TEMPLATE)
+    assert len(list(loader)) == 1
+    dropped = loader.stats()["tasks"]["chats"]["dropped_by_reason"]
+    assert (dropped["filtered"], dropped["malformed"]) == (1, 0)
+
+
+def test_a_pair_under_other_names_is_an_error_that_names_the_arguments(pair):
+    record = {"prompt": "Q:", "good": "a", "bad": "b"}
+    with pytest.raises(TextmixError, match=r"bad, good, prompt.*chosen_key"):
+        pair(record)
+    with pytest.raises(TextmixError, match="rejected_key"):
+        pair(record, chosen_key="good")
+    assert pair(record, chosen_key="good", rejected_key="bad") == ["Q:«a»", "Q:«b»"]

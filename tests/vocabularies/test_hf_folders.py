@@ -60,7 +60,7 @@ def tokens(vocabulary, *texts):
     return [batch["input_ids"][batch["segment_ids"] > 0].tolist() for batch in loader]
 
 
-def test_most_records_spelling_a_special_token_is_an_error_until_the_user_decides(smol):
+def test_many_records_spelling_a_special_token_is_an_error_until_the_user_decides(smol):
     tale = "One tale.<|endoftext|>"
 
     def vocabulary(**options):
@@ -68,6 +68,9 @@ def test_most_records_spelling_a_special_token_is_an_error_until_the_user_decide
 
     with pytest.raises(TextmixError, match=r"2 of the first 3 .*endoftext.*parse_special_tokens"):
         tokens(vocabulary(), tale, tale, "a")
+    with pytest.raises(TextmixError, match=r"19 of the first 96 .*parse_special_tokens"):
+        tokens(vocabulary(), *["a", "b", "c", "d", "<|endoftext|>"] * 20)
+    assert len(tokens(vocabulary(), *[tale, *"a" * 24] * 4)) == 100
     spelled = [*vocabulary().encode(tale), 0]
     assert tokens(vocabulary(), tale, "a", "b")[0] == spelled
     assert tokens(vocabulary(parse_special_tokens=False), tale) == [spelled]

@@ -1,7 +1,7 @@
-"""Refuses a task in which most records spell a special token, until its user says what that means.
+"""Refuses a task in which many records spell a special token, until its user says what that means.
 
-A web page that mentions `<|endoftext|>` must not end a sequence. But where most records hold one,
-their author meant the token. The split's first records decide, so all hosts give one verdict.
+A web page that mentions `<|endoftext|>` must not end a sequence. But where one record in 20 holds
+one, their author meant the token. The split's first records decide, so all hosts give one verdict.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from textmix.vocabularies.huggingface import HuggingFaceVocabulary
 
 _SAMPLE_RECORDS = 96
 _SAMPLE_BLOCKS = 32  # A step before may drop nearly everything.
+_TELLING_SHARE = 0.05
 _SPELLED = "spelled"
 PARSE = "Pass parse_special_tokens=True to the vocabulary if they mean the token"
 
@@ -55,7 +56,7 @@ def check(
     remedy: str = PARSE,
     min_records: int = 1,
 ) -> None:
-    """Raises an error if most of the first records spell a special token.
+    """Raises an error if many of the first records spell a special token.
 
     Args:
       dataset: The examples before they are tokenized.
@@ -85,7 +86,9 @@ def check(
                 break
 
     spelled = [token.decode() for token in tokens if token]
-    if 2 * len(spelled) > len(tokens) and len(spelled) >= min_records:
+    is_habit = len(spelled) > 1 and len(spelled) >= _TELLING_SHARE * len(tokens)
+    are_most = 2 * len(spelled) > len(tokens)
+    if (is_habit or are_most) and len(spelled) >= min_records:
         raise TextmixError(
             f"{len(spelled)} of the first {len(tokens)} records spell a special token, such as "
             f"{spelled[0]!r}, which would be learned as ordinary text. {remedy}. If they mean the "

@@ -95,7 +95,7 @@ class HuggingFaceVocabulary(TextVocabulary):
         unk_token: The token for what cannot be spelled. By default the model's own.
         parse_special_tokens: Whether a special token written in a text becomes its id. By
             default it is ordinary text, so that data cannot end or pad a sequence. A task
-            in which most records spell one must state True or False.
+            in which 5% of the first records spell one must state True or False.
         revision: The branch, tag or commit of a model on the Hub.
     """
 

@@ -14,7 +14,7 @@ from textmix.core.errors import TextmixError, choices
 from textmix.core.lazy import tf
 from textmix.core.recorder import gives_steps
 from textmix.core.steps import Schema, Step
-from textmix.preprocessors.conversations import layouts, names, step, template_format, values
+from textmix.preprocessors.conversations import layouts, names, step, stops, template_format, values
 from textmix.preprocessors.conversations.layouts import Record, RecordReader
 from textmix.preprocessors.conversations.messages import (
     LEARN,
@@ -27,6 +27,7 @@ from textmix.preprocessors.conversations.role_format import Marker, RoleFormat
 from textmix.preprocessors.conversations.template_format import TemplateFormat
 from textmix.preprocessors.roles import Features
 from textmix.tfdata import extending
+from textmix.vocabularies.feature import Feature
 
 _SINGLE_TURN_FIELDS = (*names.PROMPT, *names.PROMPT_INPUT, *names.ANSWER, names.HISTORY)
 
@@ -37,6 +38,7 @@ def _messages(
     """Returns the messages of a record of any layout."""
     layouts.refuse_media(record)
     layouts.refuse_undesirable(record)
+    record = layouts.with_json_messages(record, (*names.PROMPT, *names.ANSWER))
     filled = [key for key in keys if values.is_filled(record.get(key))]
     present = [key for key in record if record[key] is not None]
     key = layouts.first_of(record, filled or keys)
@@ -98,6 +100,37 @@ def _without_last_eos(made: Sequence[pa.Array], eos: int | None) -> list[pa.Arra
     return [columns.cut(each, lengths) for each in made]
 
 
+def format_of(
+    feature: Feature,
+    roles: Mapping[str, tuple[Marker, Marker]] | None = None,
+    loss_roles: Collection[str] = ("assistant",),
+    start: Marker = (),
+    template: str | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
+) -> RoleFormat | TemplateFormat:
+    """Returns what writes the conversations. The arguments are those of `chat`."""
+    learned_roles = [loss_roles] if isinstance(loss_roles, str) else list(loss_roles)
+    has_markers = roles is not None or start not in ((), [])
+    if template is None and not has_markers and template_format.has_template(feature.vocabulary):
+        template = "auto"
+
+    if template is None:
+        if template_kwargs:
+            raise TextmixError("chat: template_kwargs needs a template. Pass template='auto'.")
+        form = RoleFormat.of(feature.vocabulary, roles, learned_roles, start)
+        if not feature.add_eos:
+            stops.refuse_spelled_stop(form.text_stop, feature.vocabulary)
+        return form
+    if has_markers or not learned_roles:
+        raise TextmixError(
+            "chat: a template writes the markers itself, so leave out roles and start. It "
+            "also needs some loss_roles."
+        )
+    return TemplateFormat(
+        feature.vocabulary, template, template_kwargs, learned_roles, add_eos=feature.add_eos
+    )
+
+
 @gives_steps
 @step.revised(
     2,
@@ -154,24 +187,11 @@ def chat(
     made = step.tokens_and_mask_keys(output_features, "chat")
     feature = output_features[made[0]]
     learned_roles = [loss_roles] if isinstance(loss_roles, str) else list(loss_roles)
-    has_markers = roles is not None or start not in ((), [])
-    if template is None and not has_markers and template_format.has_template(feature.vocabulary):
-        template = "auto"
-
-    form: RoleFormat | TemplateFormat
-    if template is None:
-        if template_kwargs:
-            raise TextmixError("chat: template_kwargs needs a template. Pass template='auto'.")
-        form = RoleFormat.of(feature.vocabulary, roles, learned_roles, start)
+    form = format_of(feature, roles, learned_roles, start, template, template_kwargs)
+    if isinstance(form, RoleFormat):
         own_roles = form.names
         eos = feature.vocabulary.eos_id if feature.add_eos else None
     else:
-        if has_markers or not learned_roles:
-            raise TextmixError(
-                "chat: a template writes the markers itself, so leave out roles and start. It "
-                "also needs some loss_roles."
-            )
-        form = TemplateFormat(feature.vocabulary, template, template_kwargs, learned_roles)
         own_roles = learned_roles = form.loss_roles
         eos = None
 

@@ -62,7 +62,9 @@ def completion(
 
     @functools.cache
     def form() -> TemplateFormat:
-        return TemplateFormat(feature.vocabulary, template or "auto", template_kwargs)
+        return TemplateFormat(
+            feature.vocabulary, template or "auto", template_kwargs, add_eos=feature.add_eos
+        )
 
     def prepare(record: Record) -> list[Any]:
         layouts.refuse_media(record)
@@ -70,6 +72,7 @@ def completion(
         for key in keys:
             if record.get(key) is None:
                 raise TextmixError(f"the record has no {key!r}. Filter such records out.")
+        record = layouts.with_json_messages(record, keys)
         prompt = "" if prompt_key is None else layouts.prompt_of(record, prompt_key, is_named=True)
         answer = record[completion_key]
 

@@ -39,6 +39,12 @@ def first_of(record: Record, keys: Sequence[str | None]) -> str | None:
     return None
 
 
+def with_json_messages(record: Record, keys: Collection[str | None]) -> Record:
+    """Returns a record in which those of some fields that hold messages as JSON text are parsed."""
+    present = [key for key in keys if key is not None and key in record]
+    return {**record, **{k: values.as_messages_if_json(record[k], repr(k)) for k in present}}
+
+
 def with_synonyms(key: str | None, synonyms: Sequence[str]) -> Sequence[str]:
     """Returns the fields that an argument stands for. Only its default stands for several."""
     if key is None:

@@ -28,6 +28,10 @@ INLINE_THOUGHT = re.compile(r"(?s)\s*<think>(.*?)</think>\s*(.*)")
 _USUAL_ROLES = ("user", "assistant", "system")
 _ROLE_OF = {alias: role for role, aliases in names.ROLES.items() for alias in aliases}
 _LOSS_FIELDS = {*names.WEIGHT, *names.LEARNED, *names.NOT_LEARNED}
+_PART_NOT_LEARNED = (
+    "a part of a message asks not to be learned. Messages are learned whole or not at all. Remove "
+    "that field, or filter the record out."
+)
 
 
 class JsonResult(str):
@@ -129,7 +133,10 @@ class MessageReader:
         content = _take_first(fields, (self.content_key, *names.CONTENT))
         if not isinstance(role, str):
             raise _lacks(self.role_key, written)
-        calls = _take_calls(fields)
+        content, call_parts = _without_call_parts(content)
+        calls = _take_calls(fields) or call_parts  # Some files give the calls in both places.
+        if call_parts and usual_role(role) in ("user", "system", "tool"):
+            raise TextmixError(f"a message of the role {role!r} calls a tool. Mend its role.")
         if role.strip().lower() in names.CALL_ROLES and role not in self.own_roles:
             if content is not None:
                 calls += values.as_objects(content, f"the content of a {role}")
@@ -253,16 +260,40 @@ def _part(part: Any) -> tuple[str, str]:
         if kind in (*names.TEXT_PARTS, *names.THOUGHT_PARTS):
             fields = {key: value for key, value in part.items() if value is not None}
             if _take_loss_fields(fields) is False:
-                raise TextmixError(
-                    "a part of a message asks not to be learned. Messages are learned whole or "
-                    "not at all. Remove that field, or filter the record out."
-                )
+                raise TextmixError(_PART_NOT_LEARNED)
             if isinstance(text := _take_first(fields, (kind, *names.CONTENT)), str):
                 return kind, text
     raise TextmixError(
         f"a message's content has the part {part!r:.60}, which is not text. Only parts such as "
         "{'type': 'text', 'text': ...} can be tokenized. Filter the others out."
     )
+
+
+def _without_call_parts(content: Any) -> tuple[Any, list[Any]]:
+    """Returns a message's content without the parts that are tool calls, and those calls."""
+    if not isinstance(content, list) or not any(map(_is_call_part, content)):
+        return content, []
+    others = [part for part in content if not _is_call_part(part)]
+    calls = [_call_in(part) for part in content if _is_call_part(part)]
+    return others or None, calls
+
+
+def _is_call_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in names.CALL_PARTS
+
+
+def _call_in(part: dict[str, Any]) -> Any:
+    """A part has the call's own fields, or holds the call under its type or as its value."""
+    fields = {key: value for key, value in part.items() if values.is_filled(value)}
+    kind = fields.pop("type")
+    if _take_loss_fields(fields) is False:
+        raise TextmixError(_PART_NOT_LEARNED)
+    call = _take_first(fields, (kind, *names.CONTENT))
+    if isinstance(call, str):
+        call = values.parsed(call, "a tool call")
+    if call is None:
+        return fields
+    return fields | call if isinstance(call, dict) else call
 
 
 def _take_calls(fields: dict[str, Any]) -> list[Any]:

@@ -32,6 +32,7 @@ PARTLY_LEARNED = ("train_detail", "training_detail")
 # The types of a content's parts.
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 THOUGHT_PARTS = ("thinking", "reasoning")
+CALL_PARTS = ("tool_call", "function_call")
 
 ROLES = {
     "system": ("system",),

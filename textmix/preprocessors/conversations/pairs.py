@@ -54,9 +54,14 @@ class PairReader:
     unread: Sequence[str] = ()
 
     def read(self, record: Record) -> list[TextPair] | list[Conversation]:
-        """Returns the chosen side and the rejected one."""
+        """Returns the chosen side and the rejected one, or neither if the answers are equal."""
         layouts.refuse_media(record)
+        text_keys = [*self.answer_keys[0], *self.answer_keys[1], *names.PROMPT, self.prompt_key]
+        record = layouts.with_json_messages(record, text_keys)
         answers = [self._answer(record, keys) for keys in self.answer_keys]
+        if all(isinstance(answer, str) for answer in answers) and answers[0] == answers[1]:
+            return []
+
         key = self._key_of_prompt(record)
         prompt = None
         if key is not None and isinstance(record[key], dict) and "messages" in record[key]:
@@ -67,24 +72,21 @@ class PairReader:
         elif key is not None:
             prompt = layouts.prompt_of(record, key, is_named=key == self.prompt_key)
 
+        has_template = template_format.has_template(self.vocabulary)
+        if (has_template or self.wants_messages) and (sides := _transcripts(prompt, answers)):
+            return self._conversations(record, None, sides)
+
         # An `instruction` or a `question` is a user's turn, where there is a template to say so.
-        is_turn = (
-            key is not None
-            and key != self.prompt_key
-            and template_format.has_template(self.vocabulary)
-        )
+        is_turn = key is not None and key != self.prompt_key and has_template
         written = answers if prompt is None else [prompt, *answers]
         is_text = not self.wants_messages and not is_turn
         is_text = is_text and self.records.is_plain_text(record, written, self.vocabulary)
 
         if prompt is None and all(isinstance(answer, str) for answer in answers):
-            if not is_text and all(map(_SPEAKER.match, answers)):
-                answers = list(map(_transcript, answers))
-            else:
-                prompt = self._shared_prompt(record, answers)
-                answers = [answer[len(prompt) :] for answer in answers]
-                if not is_text:
-                    answers = [answer.lstrip() for answer in answers]
+            prompt = self._shared_prompt(record, answers)
+            answers = [answer[len(prompt) :] for answer in answers]
+            if not is_text:
+                answers = [answer.lstrip() for answer in answers]
         if is_text:
             start = "" if prompt is None else values.as_text(prompt, "the prompt")
             return [TextPair.of(start, values.as_text(answer, "an answer")) for answer in answers]
@@ -159,6 +161,17 @@ def _shared_messages(chosen: list[Message], rejected: list[Message]) -> int:
     while shared < most and chosen[shared] == rejected[shared]:
         shared += 1
     return shared
+
+
+def _transcripts(prompt: Any, answers: list[Any]) -> list[list[Message]] | None:
+    """Returns both whole conversations, if they are written as `Human:` and `Assistant:` turns."""
+    if not all(isinstance(text, str) for text in (prompt or "", *answers)):
+        return None
+    if prompt and prompt.rstrip().endswith("\n\nAssistant:"):
+        answers = [prompt + answer for answer in answers]
+    elif prompt is not None:
+        return None
+    return list(map(_transcript, answers)) if all(map(_SPEAKER.match, answers)) else None
 
 
 def _transcript(text: str) -> list[Message]:

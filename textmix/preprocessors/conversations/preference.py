@@ -84,7 +84,7 @@ def preference(
 
     It writes the output features `chosen` and `rejected`, each of them the prompt and an answer,
     and the loss mask that is aligned with each. Without a prompt, the prompt is the start that both
-    answers share.
+    answers share. A pair whose sides are equal is dropped, and counted as filtered.
 
     Args:
       dataset: Examples whose prompt and answers are texts or lists of messages.
@@ -114,7 +114,8 @@ def preference(
 
     @functools.cache
     def form() -> TemplateFormat:
-        return TemplateFormat(vocabulary, template or "auto", template_kwargs)
+        add_eos = all(feature.add_eos for feature in features)
+        return TemplateFormat(vocabulary, template or "auto", template_kwargs, add_eos=add_eos)
 
     def one_example(side: TextPair | Conversation) -> Any:
         if isinstance(side, TextPair):
@@ -135,7 +136,13 @@ def preference(
     def steps(schema: Schema) -> list[Step]:
         fields = schema.features("preference")
         present = [next((key for key in keys if key in fields), keys[0]) for keys in answer_keys]
-        answer_specs = [schema.feature(key, "preference") for key in present]
+        for side, key in zip(_SIDES, present, strict=True):
+            if key not in fields:
+                raise TextmixError(
+                    f"preference: the examples lack {key!r}. {choices(key, fields, 'fields')} Name "
+                    f"the field of the {side} answer with {side}_key."
+                )
+        answer_specs = [fields[key] for key in present]
         if prompt_key not in (None, names.PROMPT[0], *fields):
             hint = choices(prompt_key, fields, "fields")
             raise TextmixError(f"preference: prompt_key={prompt_key!r} names no field. {hint}")
@@ -153,7 +160,10 @@ def preference(
         )
 
         def prepare(record: Record) -> list[Any]:
-            return [[one_example(side) for side in reader.read(record)]]
+            sides = [one_example(side) for side in reader.read(record)]
+            # Both a `TextPair` and a `MarkedText` start with the two fields that decide the tokens.
+            prefers_nothing = not sides or sides[0][:2] == sides[1][:2]
+            return [] if prefers_nothing else [sides]
 
         work = step.RecordWork(
             "preference", output_features, made, taken, seen, prepare, encode, on_error

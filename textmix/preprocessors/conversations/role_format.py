@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from textmix.core import columns
 from textmix.core.errors import TextmixError, choices
+from textmix.preprocessors.conversations import stops
 from textmix.preprocessors.conversations.messages import THOUGHT, Conversation, text_of
 from textmix.vocabularies.base import Vocabulary
 from textmix.vocabularies.huggingface import HuggingFaceVocabulary
@@ -59,9 +60,20 @@ def _ids(parts: list[Any], vocabulary: Vocabulary) -> list[int]:
     return [i for p in parts for i in (vocabulary.encode(p) if isinstance(p, str) else [p])]
 
 
+def _text_stop(closings: list[list[Any]], vocabulary: Vocabulary) -> str | None:
+    for parts in closings:
+        is_text = all(isinstance(part, str) for part in parts)
+        if is_text and stops.is_plain_text("".join(parts), vocabulary):
+            return "".join(parts)
+    return None
+
+
 @dataclasses.dataclass(frozen=True)
 class RoleFormat:
-    """Each role's markers as a row of ids, and whether the role carries loss."""
+    """Each role's markers as a row of ids, and whether the role carries loss.
+
+    `text_stop` is what closes a learned turn, if that is plain text with no token on which to stop.
+    """
 
     vocabulary: Vocabulary
     names: list[str]
@@ -70,6 +82,7 @@ class RoleFormat:
     after: pa.Array
     learned: np.ndarray
     reserved: list[int]
+    text_stop: str | None
 
     @classmethod
     def of(cls, vocabulary: Vocabulary, roles: Any, learned: Collection[str], start: Any) -> Any:
@@ -99,6 +112,7 @@ class RoleFormat:
             after,
             np.array([role in learned for role in roles]),
             [int(part) for part in every if not isinstance(part, str | None)],
+            _text_stop([_parts(roles[role][1], vocabulary) for role in learned], vocabulary),
         )
 
     def _index(self, name: str) -> int:

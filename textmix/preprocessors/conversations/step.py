@@ -78,7 +78,7 @@ class RecordWork:
       made: The features that it makes. The first holds tokens.
       taken: The fields that those replace.
       seen: The further fields that it looks at.
-      prepare: Gives the examples of one record, not yet tokenized.
+      prepare: Gives the examples of one record, not yet tokenized. With none, it is filtered out.
       encode: Gives the `made` features of many such examples.
       on_error: With "skip", a record that cannot be prepared is dropped and counted.
     """
@@ -123,7 +123,8 @@ class RecordWork:
                 dataset, vocabulary, values_of, use, _REMOVE_MARKERS, _MIN_SPELLING_CONVERSATIONS
             )
 
-    def _prepared(self, record: Record) -> list[Any]:
+    def _prepared(self, record: Record) -> list[Any] | None:
+        """Returns a record's examples, or None if it is bad and skipped."""
         try:
             return self.prepare(record)
         except (TextmixError, UnicodeEncodeError) as error:
@@ -131,7 +132,7 @@ class RecordWork:
                 remedy = 'Pass on_error="skip" to count and skip such records.'
                 raise TextmixError(f"{str(error).rstrip('.')}. {remedy}") from error
             logging.log_first_n(logging.WARNING, "%s skips a record: %s", 5, self.name, error)
-            return []
+            return None
 
     def step(self, before: Schema) -> Step:
         handed_on = {
@@ -143,10 +144,14 @@ class RecordWork:
         after = with_roles(before.with_spec(handed_on | made), self.features)
 
         def run(block: Block) -> Block:
-            by_record = list(map(self._prepared, self._records(block, before)))
+            prepared = list(map(self._prepared, self._records(block, before)))
+            is_good = np.array([examples is not None for examples in prepared], bool)
+            by_record = [examples for examples in prepared if examples is not None]
             counts = np.array(list(map(len, by_record)), np.int64)
+
             block = block.with_features({key: block[key] for key in handed_on})
-            block = _repeated(block.filtered(counts > 0, Count.MALFORMED), counts[counts > 0])
+            block = block.filtered(is_good, Count.MALFORMED).filtered(counts > 0, Count.FILTERED)
+            block = _repeated(block, counts[counts > 0])
             if not len(block):
                 return block.with_data(specs.empty(after.spec))
             results = self.encode([example for examples in by_record for example in examples])

@@ -34,6 +34,11 @@ class ChatTemplate:
         self._escape = Escaper(encoder.markers.keys() - parsed)
         self._outline = functools.lru_cache(_MAX_OUTLINES)(self._find_outline)
 
+    @property
+    def closing(self) -> str:
+        """What closes an assistant's turn."""
+        return self._habits.closing
+
     def _rendering(self, messages: list[Message], variables: Mapping[str, Any]) -> Rendering:
         return Rendering(self._render, self._habits, messages, variables)
 

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from textmix.core.errors import TextmixError
-from textmix.preprocessors.conversations import jinja
+from textmix.preprocessors.conversations import jinja, stops
 from textmix.preprocessors.conversations.jinja import Renderer
 from textmix.preprocessors.conversations.messages import Conversation, usual_role
 from textmix.preprocessors.conversations.role_format import for_plain_text
@@ -84,6 +84,7 @@ class TemplateFormat:
 
     Attributes:
       loss_roles: The roles that are learned, by the names that the template knows.
+      text_stop: What closes an answer, if that is plain text with no token on which to stop.
     """
 
     def __init__(
@@ -92,6 +93,8 @@ class TemplateFormat:
         template: Any,
         kwargs: Any,
         loss_roles: Collection[str] = ("assistant",),
+        *,
+        add_eos: bool = False,
     ):
         if not isinstance(kwargs, Mapping | None):
             raise TextmixError(f"template_kwargs must be a dict of variables, not {kwargs!r}.")
@@ -102,6 +105,14 @@ class TemplateFormat:
         self.loss_roles = [role if role in quoted else usual_role(role) for role in loss_roles]
         self._template = functools.lru_cache(_MAX_TEMPLATES)(self._new_template)
         self._default = self._template("default", ())  # A faulty one is reported before any data.
+
+        closing = self._default.closing.strip()
+        has_marker = self._encoder.pattern.search(closing)
+        is_text = closing and not has_marker and stops.is_plain_text(closing, vocabulary)
+        self.text_stop = closing if is_text else None
+        self._stops_at_eos = add_eos and self.text_stop is not None
+        if not add_eos:
+            stops.refuse_spelled_stop(self.text_stop, vocabulary)
 
     def _new_template(self, name: str, switches: tuple[tuple[str, Any], ...]) -> ChatTemplate:
         render = Renderer(self._sources[name], self._tokens, self._kwargs | dict(switches))
@@ -128,7 +139,14 @@ class TemplateFormat:
         for example in examples:
             if not example.text.isascii():
                 example.text.encode()  # Refuses half of a surrogate pair.
-        return examples
+        return list(map(self._learned_to_its_end, examples)) if self._stops_at_eos else examples
+
+    def _learned_to_its_end(self, example: MarkedText) -> MarkedText:
+        """Learns what follows a last answer, because EOS takes the mask of the token before it."""
+        if len(example.parts) == 1 or example.parts[-1].strip() not in ("", self.text_stop):
+            return example
+        *earlier, answer, rest = example.parts
+        return example._replace(parts=[*earlier, answer + rest, ""])
 
     def encode(self, examples: Sequence[MarkedText]) -> tuple[pa.Array, pa.Array]:
         """Returns each example's tokens and mask."""

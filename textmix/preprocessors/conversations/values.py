@@ -2,14 +2,21 @@
 
 import json
 import math
+import re
 from collections.abc import Sized
 from typing import Any
 
 import numpy as np
 
 from textmix.core.errors import TextmixError
+from textmix.preprocessors.conversations import names
 
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"')
+_PRINTED_MESSAGES = re.compile(
+    r"\s*\[\{'(role|from|content|value)': .*'(user|human|assistant|gpt)'"
+)
+_KNOWN_ROLES = {*names.CALL_ROLES, *(alias for each in names.ROLES.values() for alias in each)}
 
 
 def parsed(text: str, what: str) -> Any:
@@ -17,6 +24,32 @@ def parsed(text: str, what: str) -> Any:
         return json.loads(text)
     except ValueError as error:
         raise TextmixError(f"{what} is not valid JSON ({error}): {text!r:.60}. Mend it.") from None
+
+
+def as_messages_if_json(value: Any, what: str) -> Any:
+    """Parses a text that is a message or a list of messages, in JSON. Other values stay."""
+    if not isinstance(value, str):
+        return value
+    if _PRINTED_MESSAGES.match(value):
+        raise TextmixError(
+            f"{what} holds messages as Python prints them, which would be learned as text: "
+            f"{value!r:.60}. Write them with json.dumps."
+        )
+    if not _JSON_OBJECTS.match(value):
+        return value
+    try:
+        written = json.loads(value)
+    except (ValueError, RecursionError):
+        return value
+    messages = written if isinstance(written, list) else [written]
+    return messages if all(map(_is_message, messages)) else value
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    has_role = any(str(value.get(key)).strip().lower() in _KNOWN_ROLES for key in names.ROLE)
+    return has_role and any(key in value for key in (*names.CONTENT, "tool_calls"))
 
 
 def is_missing(value: Any) -> bool:
