@@ -71,7 +71,7 @@ def rewritten_samples():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", rewritten_samples(), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", rewritten_samples(), ids=lambda p: f"{p.parts[-3]}-{p.name}")
 def test_the_samples_of_the_released_manual_still_run(path, python, tmp_path, monkeypatch):
     if "pretraining" in path.name:
         (tmp_path / "pretraining.py").write_text(path.read_text())

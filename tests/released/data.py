@@ -6,7 +6,8 @@ import zlib
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[1] / "fixtures/released"
-FOLDERS = {1: FOLDER, 2: FOLDER / "format2"}  # The caches and states of each format.
+# The caches and states of each format.
+FOLDERS = {1: FOLDER, 2: FOLDER / "format2", 3: FOLDER / "format3"}
 # An epoch of up to 512 examples is ordered in another way than a longer one.
 SIZES = {"small": 20, "medium": 600}
 WORDS = ["a", "be", "sea", "dune", "é", "fog", "go", "hill", "ice", "jay", "kelp", "低"]

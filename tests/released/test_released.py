@@ -108,6 +108,7 @@ def test_a_released_cache_of_a_changed_task_is_stale(size, features, before, cac
         cases.cached_examples(task)
 
 
+@pytest.mark.parametrize("version", FOLDERS)
 @pytest.mark.parametrize("module", surface.MODULES)
 def test_every_released_name_takes_its_released_arguments(module, version):
     imported, broken = importlib.import_module(module), {}
