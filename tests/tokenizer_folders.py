@@ -101,3 +101,24 @@ CASES = {
         2,
     ),
 }
+
+
+def like_llama(folder, smol, **config):
+    """Writes SmolLM2's tokenizer, made to start each text with BOS (id 3) as Llama's does."""
+    spec = json.loads((smol / "tokenizer.json").read_text())
+    bos = {"SpecialToken": {"id": "<repo_name>", "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    template = {
+        "type": "TemplateProcessing",
+        "single": [bos, first],
+        "pair": [bos, first, bos, second],
+        "special_tokens": {
+            "<repo_name>": {"id": "<repo_name>", "ids": [3], "tokens": ["<repo_name>"]}
+        },
+    }
+    byte_level = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": False}
+    spec["post_processor"] = {"type": "Sequence", "processors": [byte_level, template]}
+    config = GENERIC | {"bos_token": "<repo_name>", "eos_token": "<|endoftext|>"} | config
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder

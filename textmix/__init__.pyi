@@ -58,6 +58,9 @@ from .registry.mixture import Mixture as Mixture
 from .registry.rates import mixing_rate_num_characters as mixing_rate_num_characters
 from .registry.rates import mixing_rate_num_examples as mixing_rate_num_examples
 from .registry.rates import mixing_rate_num_tokens as mixing_rate_num_tokens
+from .registry.ready import add_chat_task as add_chat_task
+from .registry.ready import add_text_task as add_text_task
+from .registry.ready import add_token_task as add_token_task
 from .registry.registries import MixtureRegistry as MixtureRegistry
 from .registry.registries import TaskRegistry as TaskRegistry
 from .registry.registries import get_mixture_or_task as get_mixture_or_task

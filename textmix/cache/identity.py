@@ -234,7 +234,7 @@ def of_steps(task: TaskDefinition) -> dict[str, Any]:
         "steps": found,
         "vocabularies": {key: fingerprints.digest(f.vocabulary) for key, f in features.items()},
         "features": {
-            key: [f.add_eos, dtype_of(f).name, f.aligned_with, *["add_bos"] * f.add_bos]
+            key: [f.add_eos, dtype_of(f).name, f.aligned_with, *["add_bos"] * bool(f.add_bos)]
             for key, f in features.items()
         },
     }

@@ -71,6 +71,14 @@ def pieces_per_chunk(listed: Sequence[files.File]) -> int:
     return max(least, math.ceil(sum(file.size for file in listed) / PIECE_BYTES / _MAX_CHUNKS))
 
 
+def format_ending(path: str) -> str:
+    """Returns the ending that names a file's format: "jsonl" for `a.JSONL.gz`. It may be empty."""
+    _, *endings = files.base_name(path).lower().split(".")
+    if endings and endings[-1] in _ENDINGS:
+        endings.pop()
+    return endings[-1] if endings else ""
+
+
 def is_tar(head: bytes) -> bool:
     return head[257:265] in (b"ustar\x0000", b"ustar  \x00")
 

@@ -31,6 +31,9 @@ from textmix.core.dtypes import DType
 from textmix.core.lazy import tf
 from textmix.fingerprints import code, rules, variables
 
+# In the metadata of a dataclass's field: its default in an earlier release. Both count as that.
+FORMER_DEFAULT = "textmix_former_default"
+
 _MAX_DEPTH = {1: 40, 2: 120}  # By the version of the rules.
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, re.Pattern)
@@ -177,12 +180,12 @@ class _Walk:
         library = self._is_library(type(value).__module__)
         if dataclasses.is_dataclass(value) and library:
             # Leaving out defaults lets a later release add a field.
-            named = [(f, _field(value, f.name)) for f in dataclasses.fields(value)]
-            changed = {f.name: v for f, v in named if v is not f.default}
+            named = [(f, _field(value, f)) for f in dataclasses.fields(value)]
+            changed = {f.name: v for f, v in named if v is not _first_default(f)}
             return type(value).__name__, self.describe(changed)
         if library and not given and _package(type(value).__module__) != "textmix":
             return type(value).__name__
-        return self.describe(type(value)), self.describe(getattr(value, "__dict__", None))
+        return self.describe(type(value)), self.describe(_attributes(value))
 
     def _tensorflow(self, value: Any) -> Any:
         """Describes one of TensorFlow's values. Returns None for any other."""
@@ -285,10 +288,26 @@ def _starting_value(function: Any, name: str) -> list[Any]:
     return [*statements, *(scope[each] for each in names if each in scope)]
 
 
-def _field(value: Any, name: str) -> Any:
+def _first_default(field: dataclasses.Field) -> Any:
+    return field.metadata.get(FORMER_DEFAULT, field.default)
+
+
+def _field(value: Any, field: dataclasses.Field) -> Any:
     """Returns a dataclass's field as it is stored, because reading a dtype imports TensorFlow."""
-    stored = getattr(value, "__dict__", {})
-    return stored[name] if name in stored else getattr(value, name)
+    attributes = getattr(value, "__dict__", {})
+    stored = attributes[field.name] if field.name in attributes else getattr(value, field.name)
+    return _first_default(field) if stored is field.default else stored
+
+
+def _attributes(value: Any) -> dict[str, Any] | None:
+    """Returns an object's `__dict__`. A user's subclass may have inherited a changed default."""
+    attributes = getattr(value, "__dict__", None)
+    if attributes is None or not dataclasses.is_dataclass(value):
+        return attributes
+    changed = [field for field in dataclasses.fields(value) if FORMER_DEFAULT in field.metadata]
+    if not changed:
+        return attributes
+    return {**attributes, **{field.name: _field(value, field) for field in changed}}
 
 
 def _array(value: Any) -> Any:

@@ -147,7 +147,7 @@ class JsonFile(lines.TextFile):
             size += len(part)
             if b"\n[" in part or size > MAX_RECORD_BYTES:
                 break
-        first_line, _, rest = b"".join(parts).strip().partition(b"\n")
+        first_line, _, rest = b"".join(parts).strip().replace(b"\r", b"\n").partition(b"\n")
         name = files.base_name(self.file.path).lower()
         is_one_of_lines = bool(rest) or ".jsonl" in name or ".ndjson" in name
         return is_one_of_lines and _is_conversation(first_line)

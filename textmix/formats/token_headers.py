@@ -10,7 +10,10 @@ from textmix.files import storage
 
 # llm.c's header is 256 int32: a number for the format, a version, the number of ids, and zeros.
 _LLMC_BYTES = 1024
-_LLMC_TYPES = {(20240520, 1): np.dtype("<u2"), (20240801, 7): np.dtype("<u4")}
+_LLMC_TYPES: dict[tuple[int, int], np.dtype] = {
+    (20240520, 1): np.dtype("<u2"),
+    (20240801, 7): np.dtype("<u4"),
+}
 _TELLING_OFFSETS = 8  # So many ids do not rise from the end of their own table by chance.
 
 _CONVERT = "Read it with the library that wrote it, and save the ids as .npy or Parquet."
@@ -82,5 +85,7 @@ def refuse_other_formats(file: files.File, head: bytes) -> None:
     for signature, (name, remedy) in _SIGNATURES.items():
         if head.startswith(signature):
             raise TextmixError(f"{file.path} is {name}, not a raw file of ids. {remedy}")
-    if name := _shard_format(file, head):
-        raise TextmixError(f"{file.path} is a shard of {name}, not a raw file of ids. {_CONVERT}")
+    if library := _shard_format(file, head):
+        raise TextmixError(
+            f"{file.path} is a shard of {library}, not a raw file of ids. {_CONVERT}"
+        )

@@ -15,6 +15,7 @@ from textmix.preprocessors.lengths import filter_by_length, truncate_inputs_left
 from textmix.preprocessors.objectives import fill_in_the_middle, masked_lm, prefix_lm
 from textmix.preprocessors.python import filter_python, map_python
 from textmix.preprocessors.spans import span_corruption
+from textmix.preprocessors.token_columns import pretokenized
 from textmix.preprocessors.tokens import tokenize, tokenize_and_append_eos
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "preference",
     "prefix_lm",
     "preprocess_tensorflow_examples",
+    "pretokenized",
     "print_dataset",
     "rekey",
     "span_corruption",

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from textmix.core import columns, trimming
 from textmix.core.blocks import Block, Count
@@ -78,5 +80,23 @@ def filter_by_length(
                 use=FieldUse(bounds),
             )
         ]
+
+    return extending.extend(dataset, steps)
+
+
+@gives_steps
+def filter_blank(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Drops and counts the examples whose text `targets` is empty, or only white space."""
+
+    def run(block: Block) -> Block:
+        texts = block["targets"]
+        is_space = columns.to_numpy(pc.ascii_is_space(texts.view(pa.large_string())))
+        return block.filtered((columns.lengths(texts) > 0) & ~is_space, Count.FILTERED)
+
+    def graph(examples: tf.data.Dataset) -> tf.data.Dataset:
+        return examples.filter(lambda example: tf.strings.strip(example["targets"]) != "")
+
+    def steps(schema: Schema) -> list[Step]:
+        return [Step("filter_blank", schema, run, graph=graph, use=FieldUse(["targets"]))]
 
     return extending.extend(dataset, steps)

@@ -87,6 +87,10 @@ class TokenArrayDataSource(TokenSource):
       offset: How many bytes to pass over at the start of each raw file.
     """
 
+    # An instance holds these only if they are given, because its attributes enter fingerprints.
+    _bos_id: int | None = None
+    _offset: int | None = None
+
     def __init__(
         self,
         files: Mapping[str, Patterns] | Patterns,
@@ -110,12 +114,19 @@ class TokenArrayDataSource(TokenSource):
 
         self._dtype = None if dtype is None else _integer_type(dtype)
         self._length = None if length is None else int(length)
-        self._offset = None if offset is None else int(offset)
-        self._separator: Separator | None = None
-        if eos_id is not None:
-            self._separator = Separator(int(eos_id), ends_documents=True)
-        elif bos_id is not None:
-            self._separator = Separator(int(bos_id), ends_documents=False)
+        self._eos_id = None if eos_id is None else int(eos_id)
+        if bos_id is not None:
+            self._bos_id = int(bos_id)
+        if offset is not None:
+            self._offset = int(offset)
+
+    @property
+    def _separator(self) -> Separator | None:
+        if self._eos_id is not None:
+            return Separator(self._eos_id, ends_documents=True)
+        if self._bos_id is not None:
+            return Separator(self._bos_id, ends_documents=False)
+        return None
 
     def _open(self, file: File) -> TokenArray:
         return TokenArray.open(file, self._dtype, self._offset)
@@ -144,11 +155,9 @@ class TokenArrayDataSource(TokenSource):
     def _options(self, arrays: Sequence[TokenArray]) -> str:
         """Describes how the files are read. States and caches hold a digest of this text."""
         types = sorted({array.dtype.str for array in arrays})
-        separator = self._separator
-        eos_id = separator.id if separator and separator.ends_documents else None
-        options: list[Any] = ["token array", types, eos_id, self._length]
-        if separator and not separator.ends_documents:
-            options.append(str(separator))
+        options: list[Any] = ["token array", types, self._eos_id, self._length]
+        if self._bos_id is not None:
+            options.append(f"bos_id={self._bos_id}")
         if self._offset:
             options.append(f"offset={self._offset}")
         return repr(tuple(options))

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from textmix import fingerprints
 from textmix.core import dtypes
 from textmix.core.dtypes import DTypeField
 from textmix.vocabularies.base import Vocabulary
@@ -23,7 +24,8 @@ class Feature:
         aligned_with: For a per-token side feature, such as a loss mask, the feature with which
             it is trimmed and packed in step.
         add_bos: Whether the EOS steps also prepend the vocabulary's `bos_id`, within the length.
-            A sequence that starts with BOS already gets no second one.
+            A sequence that starts with BOS already gets no second one. With None, the converters
+            for transformers' models start a text with BOS if its Hugging Face tokenizer does.
     """
 
     vocabulary: Vocabulary
@@ -32,7 +34,9 @@ class Feature:
     dtype: Any = DTypeField(dtypes.int32)
     rank: int = 1
     aligned_with: str | None = dataclasses.field(default=None, kw_only=True)
-    add_bos: bool = dataclasses.field(default=False, kw_only=True)
+    add_bos: bool | None = dataclasses.field(
+        default=None, kw_only=True, metadata={fingerprints.FORMER_DEFAULT: False}
+    )
 
 
 @dataclasses.dataclass(frozen=True)

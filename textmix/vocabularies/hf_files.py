@@ -97,6 +97,11 @@ def configuration(folder: StoredFiles | ObjectFiles) -> dict[str, Any]:
     return config
 
 
+def model_configuration(folder: StoredFiles | ObjectFiles) -> dict[str, Any]:
+    """Returns the model's own `config.json`, which gives the ids of some special tokens."""
+    return _object_in(folder, "config.json")
+
+
 def _object_in(folder: StoredFiles | ObjectFiles, name: str) -> dict[str, Any]:
     try:
         value = json.loads(folder.read(name) or b"{}")

@@ -34,6 +34,28 @@ def token_text(token: Any) -> str | None:
     return token.get("content") if isinstance(token, dict) else token
 
 
+def tokens_around(post_processor: Json | None) -> tuple[list[str], list[str]]:
+    """Returns the tokens that a tokenizer puts before each text, and those after it."""
+    post_processor = post_processor or {}
+    if "cls" in post_processor:  # BERT's and RoBERTa's name each token with its id.
+        return [post_processor["cls"][0]], [post_processor["sep"][0]]
+
+    before: list[str] = []
+    after: list[str] = []
+    for inner in post_processor.get("processors", ()):
+        inner_before, inner_after = tokens_around(inner)
+        before = inner_before + before
+        after += inner_after
+
+    side = before
+    for part in post_processor.get("single", ()):
+        if "Sequence" in part:
+            side = after
+        else:
+            side += post_processor["special_tokens"][part["SpecialToken"]["id"]]["tokens"]
+    return before, after
+
+
 def _named_tokens(config: Json) -> Iterator[Json]:
     """Yields the special tokens that the configuration names."""
     names = dict.fromkeys([*(f"{role}_token" for role in _NAMED_FIRST), *config])

@@ -64,6 +64,7 @@ class _Model(SharedModel):
         for role in ROLES:
             if token := config.get(f"{role}_token"):
                 self.tokens[role] = hf_settings.token_text(token)
+        self.before_text, self.after_text = hf_settings.tokens_around(spec.get("post_processor"))
         added = hf_engines.added_tokens(self.tokenizer)
         self.added = {token.content: index for index, token in added.items()}
         self.special = {token.content: index for index, token in added.items() if token.special}
@@ -170,6 +171,38 @@ class HuggingFaceVocabulary(TextVocabulary):
                     + choices(given, self._model.added, "special tokens")
                 )
         return ids
+
+    @property
+    def _leading_id(self) -> int | None:
+        """The BOS with which the model's own tokenizer starts each text, if it does."""
+        if not self._model.before_text:
+            return None
+        first_id = self.tokenizer.token_to_id(self._model.before_text[0])
+        return first_id if self.bos_id in (None, first_id) else None
+
+    def _implied_tokens(self) -> dict[str, str]:
+        """Returns arguments for the special tokens that only the model's other settings name.
+
+        GPT-2's tokenizer names no EOS, but its `config.json` does. RoBERTa's names neither EOS nor
+        BOS, but puts them around each text.
+        """
+        model = self._model
+        tokens = {}
+        if self.bos_id is None and model.before_text:
+            tokens["bos_token"] = model.before_text[0]
+        if self.eos_id is not None:
+            return tokens
+
+        with self._loading():
+            config = hf_files.model_configuration(self._files)
+        by_id = {token_id: token for token, token_id in model.added.items()}
+        for role in ("eos", "pad"):
+            token_id = config.get(f"{role}_token_id")
+            if self._special_ids[role] is None and isinstance(token_id, int) and token_id in by_id:
+                tokens[f"{role}_token"] = by_id[token_id]
+        if model.after_text and model.after_text[-1] != tokens.get("bos_token"):
+            tokens.setdefault("eos_token", model.after_text[-1])
+        return tokens
 
     @property
     def tokenizer(self) -> Any:

@@ -184,6 +184,7 @@ def chat(
       system_key: The feature that holds a system prompt. None ignores it.
       drop_thoughts: Whether to leave out the assistant's reasoning.
     """
+    dataset = step.with_usual_names(dataset, [messages_key, system_key, tools_key])
     made = step.tokens_and_mask_keys(output_features, "chat")
     feature = output_features[made[0]]
     learned_roles = [loss_roles] if isinstance(loss_roles, str) else list(loss_roles)

@@ -54,6 +54,7 @@ def completion(
       drop_thoughts: As for `chat`.
       on_error: "skip" counts and skips a record that cannot be shown or masked.
     """
+    dataset = step.with_usual_names(dataset, [prompt_key, completion_key, system_key, tools_key])
     made = step.tokens_and_mask_keys(output_features, "completion")
     feature = output_features[made[0]]
     records = RecordReader(MessageReader(drop_thoughts=drop_thoughts), system_key, tools_key)

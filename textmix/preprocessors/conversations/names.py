@@ -19,6 +19,9 @@ TEMPLATE_KWARGS = "chat_template_kwargs"
 DESIRABLE = ("label", "kto_tag")
 CHOICES = "choices"
 MEDIA = ("images", "image", "videos", "video", "audios", "audio")
+RECORD_FIELDS = frozenset(
+    (*MESSAGES, *PROMPT, *PROMPT_INPUT, *ANSWER, *CHOSEN, *REJECTED, *SYSTEM, HISTORY, TOOLS)
+)
 
 # The fields of a message.
 ROLE = ("role", "from")

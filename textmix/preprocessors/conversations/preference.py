@@ -101,6 +101,8 @@ def preference(
       system_key: As for `chat`.
       drop_thoughts: As for `chat`.
     """
+    named = [chosen_key, rejected_key, prompt_key, system_key, tools_key]
+    dataset = step.with_usual_names(dataset, named)
     made = [key for side in _SIDES for key in (side, _mask_of(output_features, side))]
     features = [output_features[side] for side in _SIDES]
     vocabulary = features[0].vocabulary

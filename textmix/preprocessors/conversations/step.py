@@ -19,11 +19,12 @@ from textmix.core.lazy import tf
 from textmix.core.projection import RECORD, FieldUse
 from textmix.core.steps import Schema, Step
 from textmix.formats import python_values
-from textmix.preprocessors import spelled_tokens
-from textmix.preprocessors.conversations import texts
+from textmix.preprocessors import fields, spelled_tokens
+from textmix.preprocessors.conversations import names, texts
 from textmix.preprocessors.conversations.layouts import Record
 from textmix.preprocessors.conversations.template_format import TemplateFormat
 from textmix.preprocessors.roles import Features, is_loss_mask, with_roles
+from textmix.tfdata import extending
 from textmix.vocabularies.feature import Feature
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -52,6 +53,23 @@ def tokens_and_mask_keys(features: Features, name: str) -> list[str]:
             "'loss_mask': textmix.ContinuousFeature(aligned_with='targets')."
         )
     return [str(features[masks[0]].aligned_with), masks[0]]
+
+
+def with_usual_names(dataset: tf.data.Dataset, named: Collection[str | None]) -> tf.data.Dataset:
+    """Renames the columns of a table of texts, such as a CSV file, whose header says `Instruction`.
+
+    `named` are the fields that arguments name. They keep their names.
+    """
+    spec = extending.schema_of(dataset).spec
+    if not isinstance(spec, Mapping) or any(each != specs.TEXT for each in spec.values()):
+        return dataset
+    key_map: dict[str, str] = {}
+    for key in spec:
+        usual = key.strip().lower().replace(" ", "_")
+        is_free = usual not in spec and usual not in key_map
+        is_renamed = usual in names.RECORD_FIELDS and is_free and key not in named
+        key_map[usual if is_renamed else key] = key
+    return dataset if key_map.keys() == spec.keys() else fields.rekey(dataset, key_map)
 
 
 def encode_mixed(
