@@ -153,3 +153,9 @@ def test_a_passing_fault_is_retried_and_a_refusal_is_not(hub):
     hub.statuses += [403]
     with pytest.raises(files.AccessDeniedError):
         files.read(listed)
+
+
+@pytest.mark.parametrize("action", [files.require, files.read, lambda path: files.write(path, b"")])
+def test_a_bucket_is_refused_with_what_is_supported(action):
+    with pytest.raises(TextmixError, match=r"team/corpus/a.txt: .*hf://datasets/.*not its buckets"):
+        action("hf://buckets/team/corpus/a.txt")

@@ -58,7 +58,7 @@ def _line(segment: Segment) -> str:
 
 def _print_batch(loader: Loader, folder: str, step: int) -> None:
     """The last save knows every change of the run. An earlier one may be nearer to the step."""
-    earlier = [saved for saved in saves.whole_steps(folder) if saved <= step]
+    earlier = [saved for saved in saves.Folder(folder).whole_steps() if saved <= step]
     if earlier:
         with contextlib.suppress(TextmixError):  # It may be of another mixture or batch size.
             loader.restore(folder, step=earlier[-1])
@@ -89,7 +89,7 @@ def run(values: flags.FlagValues) -> None:
         raise TextmixError("Give either --step, to see a batch, or --id, to find a document.")
 
     folder = values.state_dir
-    with _loader(saves.read(folder, None, lambda lanes: [0])[0]) as loader:
+    with _loader(saves.Folder(folder).read(None, lambda lanes: [0])[0]) as loader:
         if values.id:
             _print_documents(loader, folder, values.id)
         else:

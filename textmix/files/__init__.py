@@ -6,7 +6,16 @@ cause, and never reports a failure as a missing file.
 
 from textmix.files.access import open_file, read, remove, replacing, write
 from textmix.files.failures import AccessDeniedError, MissingFileError, StorageError, retried
-from textmix.files.listing import Listed, exists, is_file, list_files, match, pinned, require
+from textmix.files.listing import (
+    Listed,
+    exists,
+    is_file,
+    list_files,
+    match,
+    names_in,
+    pinned,
+    require,
+)
 from textmix.files.paths import (
     File,
     PathLike,

@@ -139,6 +139,15 @@ def match(pattern: PathLike) -> list[File]:
     return sorted(found, key=lambda file: file.path)
 
 
+def names_in(folder: PathLike, prefix: str) -> list[str]:
+    """Returns the names in a folder that start with a prefix, without looking at each file."""
+    store = _store(folder)
+    try:
+        return retried("list", folder, lambda: store.names(prefix))
+    except MissingFileError:
+        return []
+
+
 def _match_each(patterns: list[str]) -> list[list[File]]:
     return stores.map_requests(match, patterns, patterns)
 

@@ -44,6 +44,12 @@ def locate(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
     """Returns the file system of a path, and the path within it."""
     if not is_remote(path):
         return fsspec.filesystem("file"), local_path(path)
+    if os.fspath(path).startswith("hf://buckets/"):
+        raise TextmixError(
+            f"Cannot open {path}: textmix reads the Hub's repositories, such as "
+            "hf://datasets/<owner>/<name>/<path>, but not its buckets. Download the files, or put "
+            "them in a data set or on S3."
+        )
     try:
         return fsspec.core.url_to_fs(os.fspath(path), use_listings_cache=False)
     except (ImportError, ValueError) as error:

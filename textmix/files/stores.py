@@ -33,7 +33,7 @@ _RARER_VERSION_KEYS = ("Last-Modified", "etag", "last_modified", "blob_id", "CRC
 # Those that say best whether the content is the same. Only the first that a store gives is used.
 _TAG_KEYS = ("generation", "ETag", "etag", "blob_id", "CRC", "Last-Modified", "mtime", "created")
 _MODEL_FILE = re.compile(
-    r"(?!(datasets|spaces|buckets)/)(?P<model>[^/@]+/[^/@]+)(@(?!refs/)(?P<revision>[^/]+))?"
+    r"(?!(datasets|spaces)/)(?P<model>[^/@]+/[^/@]+)(@(?!refs/)(?P<revision>[^/]+))?"
     r"/(?P<file>.+)"
 )
 
@@ -98,6 +98,9 @@ class Disk:
             if os.path.basename(inner) == "lost+found":  # The top folder of a disk has one.
                 return []
             raise
+
+    def names(self, prefix: str) -> list[str]:
+        return [name for name in os.listdir(self.inner) if name.startswith(prefix)]
 
     def read(self, start: int, stop: int | None, listed: File | None) -> bytes:
         with open(self.inner, "rb") as file:
@@ -182,6 +185,9 @@ class Remote:
                 found.append(Entry(name, is_folder, self._file(info["name"], info)))
         return found
 
+    def names(self, prefix: str) -> list[str]:
+        return [entry.name for entry in self.entries(self.inner) if entry.name.startswith(prefix)]
+
     def _check_unchanged(self, listed: File) -> None:
         info = self._info(self.inner)
         _check_version(listed, info.get("size"), self._tag(info))
@@ -260,6 +266,20 @@ async def _take(stream: Any, start: int, stop: int | None, size: int | None) -> 
 
 
 class S3(_OverHttp):
+    def names(self, prefix: str) -> list[str]:
+        """The store picks the names, as a long run's folder takes hundreds of requests to list."""
+        bucket, key, _ = self._system.split_path(self.inner)
+        folder = f"{key.rstrip('/')}/" if key else ""
+        options = {"Bucket": bucket, "Prefix": folder + prefix, "Delimiter": "/"}
+        options |= self._system.req_kw
+        names = []
+        while True:
+            reply = self._system.call_s3("list_objects_v2", **options)
+            names += [entry["Key"].removeprefix(folder) for entry in reply.get("Contents", ())]
+            if not reply.get("IsTruncated"):
+                return names
+            options["ContinuationToken"] = reply["NextContinuationToken"]
+
     async def _get(self, wanted: str | None, body: Callable[[Any, Any], Any]) -> bytes:
         bucket, key, version = self._system.split_path(self.inner)
         options = {"Bucket": bucket, "Key": key, "Range": wanted, "VersionId": version}

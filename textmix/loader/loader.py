@@ -28,6 +28,7 @@ from textmix.loader import (
 )
 from textmix.loader.log import Change
 from textmix.loader.prefetching import Prefetcher
+from textmix.loader.repeated_calls import RepeatedCalls
 from textmix.loader.runs import as_json
 from textmix.loader.stretches import Stretch
 from textmix.loader.timelines import Point, Timeline
@@ -140,6 +141,8 @@ class Loader:
         self._prefetcher = Prefetcher(bool(task_ids))
         self._logbook = statistics.Logbook()
         self._caches = caches.Watch()
+        self._saver = saves.Saver(self.shard_info)
+        self._repeated_calls = RepeatedCalls(timeline.log, point.step)
         self._known_end: tuple[Timeline | None, int] = None, 0
         self._now = _Cursor(Stretch(timeline, point, point))
 
@@ -325,8 +328,12 @@ class Loader:
     def _change(self, change: Change) -> None:
         self._prefetcher.check()
         with self._lock:
+            change = as_json(change)
+            if self._repeated_calls.take(change, self._now.timeline.log, self.step):
+                logging.warning("The restored state holds %s already, so it counts once.", change)
+                return
             self._prefetcher.stop()  # Its threads would compete with the change.
-            self._go_to(*restoring.changed(self._now.timeline, self._now.point(), as_json(change)))
+            self._go_to(*restoring.changed(self._now.timeline, self._now.point(), change))
 
     def set_rates(self, rates: Mapping[str, float]) -> None:
         """Mixes at new rates, by task name, from the next batch on. A task not named pauses.
@@ -358,6 +365,7 @@ class Loader:
         """Passes over the data of so many batches, as after a spike of the loss.
 
         Every host calls it at the same step. `step`, the stages and the statistics do not move.
+        After a restore, a skip that the save already holds at this step is not made again.
         """
         if steps := arguments.checked_step("steps", steps):
             self._change({"skip": steps})
@@ -392,18 +400,22 @@ class Loader:
             )
             timeline.take_marks(self._now.timeline)
             self._caches = caches.Watch(saved.fingerprints if saved.step else ())
+            self._repeated_calls = RepeatedCalls(timeline.log, point.step)
             starting.log_shared_work(timeline.run, point.recipe)
             self._go_to(timeline, point)
 
     def save(self, directory: files.PathLike) -> None:
-        """Adds this host's state to a folder that all hosts share. Earlier saves stay."""
+        """Adds this host's state to a folder that all hosts share. Earlier saves stay.
+
+        It raises if another host has saved this step with other data, arguments or changes.
+        """
         state = self.get_state()
         digests = {
             digest for change in state["log"] for digest in change.get("exclude", {}).values()
         }
         for path, content in self._fresh.lists.unsaved(directory, digests).items():
             saves.write_file(path, content)
-        saves.write(directory, state, self._fresh.request.shard)
+        self._saver.write(directory, state)
 
     def restore(
         self,
@@ -427,8 +439,10 @@ class Loader:
                 return range(lanes)  # All lanes take in a newer version at one epoch.
             return dataclasses.replace(self._fresh, lanes=lanes).own_lanes
 
+        folder = saves.Folder(directory)
+        self._saver.begin_launch(folder)
         try:
-            saved = saves.read(directory, step, needed)
+            saved = folder.read(step, needed)
         except saves.NoSave as error:
             if missing_ok and error.is_fresh:
                 logging.info("%s holds no save, so the run starts afresh.", directory)
