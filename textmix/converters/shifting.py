@@ -27,7 +27,7 @@ def check_bos(bos_id: Any) -> None:
     if bos_id is None or bos_id < 0:
         raise TextmixError(
             f"bos_id must be a token id, not {bos_id}. A vocabulary with no BOS gives -1 or None; "
-            "use its pad id, or 0."
+            "leave bos_id out then, or pass its EOS."
         )
 
 

@@ -147,7 +147,7 @@ def _conformed(value: Any, shape: Any, optional: Collection[Path], path: Path) -
     if _KINDS[found] != _KINDS[wanted]:
         raise Fault(
             f"the field {name!r} holds {_KINDS[found]}, where {_KINDS[wanted]} is expected. Give "
-            f"it one type in all records, or read numbers as text with fields={{{name!r}: str}}."
+            f"it one type in all records. {tables.type_advice(name, 'str', 'read numbers as text')}"
         )
     if wanted is list:
         return [conform(item, shape[0], optional, path) for item in value]
@@ -162,7 +162,7 @@ def _conformed(value: Any, shape: Any, optional: Collection[Path], path: Path) -
     if wanted is int and (found is float or not -(2**63) <= value < 2**63):
         raise Fault(
             f"the field {name!r} holds {value!r:.40}, where a whole number of 64 bits is "
-            f"expected. Declare its type, as in fields={{{name!r}: float}}."
+            f"expected. {tables.type_advice(name, 'float', 'take such numbers')}"
         )
     try:
         return value.encode() if wanted is str else wanted(value)

@@ -26,6 +26,14 @@ UNSELECT = "If you do not need that field, name those that you do in fields=[...
 FILL = "Give it a value with defaults={...}, or drop such records with filter_python."
 
 
+def type_advice(name: str, kind: str, purpose: str) -> str:
+    """Says how to state one field's type without losing the others, which `fields` also selects."""
+    return (
+        f"To {purpose}, pass fields={{{name!r}: {kind}}}, and add to that dict each other field "
+        "that you need, with None."
+    )
+
+
 def as_fields(fields: Any, argument: str = "fields") -> tuple[str, ...] | None:
     if fields is None:
         return None
@@ -142,9 +150,9 @@ def blank(leaf: specs.TensorSpec, size: int) -> pa.Array:
 def warn_of_mixed(name: str) -> None:
     logging.warning(
         "The field %r has values of several types. No step reads it, so the odd ones are handed on "
-        "as text or as empty values. To keep them, state its type, as in fields={%r: str}.",
+        "as text or as empty values. %s",
         name,
-        name,
+        type_advice(name, "str", "keep them"),
     )
 
 

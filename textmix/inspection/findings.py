@@ -6,6 +6,7 @@ from typing import Any
 from textmix.inspection.tables import number, percent
 from textmix.inspection.text import printable
 from textmix.order import dealing
+from textmix.preprocessors import eos
 
 MANY_EPOCHS, HEAVY_CUT, MANY_UNKNOWN, MOST_DROPPED = 4, 0.1, 0.01, 0.5
 _NAMED = 5
@@ -22,7 +23,8 @@ _KINDS = {
     ),
     "trimmed": (
         "Heavy trimming",
-        'Raise --sequence_length. With one feature, Packing(overflow="split") keeps every token.',
+        'Raise --sequence_length. For plain documents, Packing(overflow="split") keeps every '
+        "token. It would part an answer from its prompt.",
     ),
     "without_loss": (
         "Examples with no loss",
@@ -35,7 +37,7 @@ _KINDS = {
     ),
     "eos_missing": (
         "No EOS, though add_eos=True",
-        "A model will not learn to stop. Add textmix.preprocessors.append_eos_after_trim.",
+        f"A model may not learn to stop. {eos.REMEDY}",
     ),
     "eos_cut": (
         "Trimming cuts EOS off",

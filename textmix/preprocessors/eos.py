@@ -24,6 +24,10 @@ from textmix.vocabularies.base import TextVocabulary
 from textmix.vocabularies.feature import Feature
 
 APPEND_EOS = "append_eos"
+REMEDY = (
+    "If each example is a whole text, add textmix.preprocessors.append_eos_after_trim. If they are "
+    "rows cut from a stream of ids, or a chat template ends them, set add_eos=False."
+)
 
 
 def ended_features(schema: Schema, features: Features) -> list[str]:

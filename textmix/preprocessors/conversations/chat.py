@@ -116,7 +116,10 @@ def format_of(
 
     if template is None:
         if template_kwargs:
-            raise TextmixError("chat: template_kwargs needs a template. Pass template='auto'.")
+            raise TextmixError(
+                "chat: template_kwargs needs a template. Leave it out, or pass the text of a "
+                "template, and neither roles nor start."
+            )
         form = RoleFormat.of(feature.vocabulary, roles, learned_roles, start)
         if not feature.add_eos:
             stops.refuse_spelled_stop(form.text_stop, feature.vocabulary)

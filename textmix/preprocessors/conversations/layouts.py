@@ -203,7 +203,7 @@ def refuse_undesirable(record: Record) -> None:
             raise TextmixError(
                 f"the record has {key}={value!r}, which marks a bad answer that must not be "
                 f"learned. Filter such records out first, as with "
-                f"filter_python(lambda record: record[{key!r}])."
+                f"filter_python(lambda record: record.get({key!r}) != {value!r})."
             )
 
 
@@ -270,7 +270,9 @@ def no_conversation(fields: Collection[str]) -> TextmixError:
     if any(key in fields for key in names.CHOSEN):
         remedy = "For pairs of answers, use preprocessors.preference."
     elif "text" in fields:
-        remedy = "For plain text, use preprocessors.tokenize. Else pass messages_key."
+        remedy = (
+            "For plain text, use add_text_task or preprocessors.tokenize. Else pass messages_key."
+        )
     return TextmixError(
         "the record has no 'messages', and no prompt with an answer. "
         f"{choices('messages', fields, 'fields')} {remedy}"

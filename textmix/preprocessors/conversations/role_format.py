@@ -151,7 +151,7 @@ class RoleFormat:
         if any("tool_calls" in message for message in messages):
             raise TextmixError(
                 "a message calls a tool, which `roles` cannot show, so the model would learn to "
-                "say nothing. Pass template='auto', or a template that shows tool calls."
+                "say nothing. Pass a template that shows tool calls, and no `roles`."
             )
         if any(THOUGHT in message for message in messages):
             raise TextmixError(
