@@ -12,7 +12,7 @@ from textmix import files
 from textmix.core import columns
 from textmix.core.errors import TextmixError
 from textmix.files import storage
-from textmix.formats import token_arrays
+from textmix.formats import token_arrays, token_ids
 from textmix.readers.chunks import ChunkReader, Location, Records
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -22,6 +22,7 @@ _LAZY_MAGIC = b"TNTIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _READ_BYTES = 4 << 20
+_SAMPLED_DOCUMENTS = 256
 
 
 def _damaged(index: files.File, why: str) -> TextmixError:
@@ -97,6 +98,12 @@ class Pair:
                 f"the {self.data.size} bytes of {self.data.path}",
             )
         return found
+
+    def row_length(self) -> int | None:
+        """Returns the length of the first documents, if they are several and all equally long."""
+        boundaries = self._boundaries(0, min(self.documents, _SAMPLED_DOCUMENTS))
+        edges = self._offsets(0, int(boundaries[-1]))[boundaries]
+        return token_ids.common_length(np.diff(edges) // self.dtype.itemsize)
 
     def _read(self, first: int, stop: int) -> Iterator[Records]:
         boundaries = self._boundaries(first, stop)

@@ -43,6 +43,11 @@ def check_type(dtype: np.dtype, holder: str, vocab_size: int) -> None:
         )
 
 
+def common_length(lengths: np.ndarray) -> int | None:
+    """Returns the length that several examples all have, which makes them rows. Else None."""
+    return int(lengths[0]) if len(lengths) > 1 and (lengths == lengths[0]).all() else None
+
+
 def check_width(first_ids: np.ndarray, path: str) -> None:
     """Refuses a raw file whose ids are wider than their stated type, so that each is cut in parts.
 

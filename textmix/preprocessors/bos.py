@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,16 +38,38 @@ def _prepended(column: pa.Array, value: int, lacking: np.ndarray) -> pa.Array:
     return columns.join(columns.rows(firsts, lacking.astype(np.int64)), column)
 
 
+def _starts_with(column: pa.Array, opening: Sequence[int]) -> np.ndarray:
+    rows = np.flatnonzero(columns.lengths(column) >= len(opening))
+    starts = columns.offsets_of(columns.lengths(column))[rows]
+    flat = columns.to_numpy(columns.values(column))
+    matches = np.zeros(len(column), bool)
+    matches[rows] = (flat[starts[:, None] + np.arange(len(opening))] == opening).all(axis=1)
+    return matches
+
+
 def prepend_steps(schema: Schema, features: Features) -> list[Step]:
-    """Returns the step that prepends BOS where it lacks, and a 0 to each aligned feature."""
-    spec, bos_ids = schema.features(PREPEND_BOS), {}
+    """Returns the step that starts each feature that has `add_bos` with BOS."""
+    bos_ids = {}
     for key in started_features(schema, features):
-        if (bos_id := features[key].vocabulary.bos_id) is None or bos_id < 0:
+        bos_id = features[key].vocabulary.bos_id
+        if bos_id is None or bos_id < 0:
             raise TextmixError(
                 f"{key!r} has add_bos=True, but its vocabulary has no BOS. Give the vocabulary "
                 "one, as with bos_token=, or use Feature(..., add_bos=False)."
             )
         bos_ids[key] = bos_id
+    return steps_for(schema, bos_ids)
+
+
+def steps_for(
+    schema: Schema, bos_ids: Mapping[str, int], other_openings: Sequence[Sequence[int]] = ()
+) -> list[Step]:
+    """Returns the step that prepends BOS where it lacks, and a 0 to each aligned feature.
+
+    An example that starts with one of the `other_openings` gets none.
+    """
+    spec = schema.features(PREPEND_BOS)
+    for key in bos_ids:
         for name in (key, *schema.followers(key)):
             if trimming.sequence_spec(schema, name, PREPEND_BOS).rank != 1:
                 raise TextmixError(f"add_bos needs {name!r} to have rank 1, not {spec[name]}.")
@@ -56,6 +79,8 @@ def prepend_steps(schema: Schema, features: Features) -> list[Step]:
         found = block.features
         for key, bos_id in bos_ids.items():
             lacking = is_lacking(found[key], bos_id)
+            for opening in other_openings:
+                lacking &= ~_starts_with(found[key], opening)
             found[key] = _prepended(found[key], bos_id, lacking)
             found |= {name: _prepended(found[name], 0, lacking) for name in schema.followers(key)}
         return block.with_features(found)
@@ -80,13 +105,13 @@ def prepend_steps(schema: Schema, features: Features) -> list[Step]:
 
     if not bos_ids:
         return []
-    has_followers = any(map(schema.followers, bos_ids))
+    needs_tokens = other_openings or any(map(schema.followers, bos_ids))
     step = Step(
         PREPEND_BOS,
         schema.with_spec(spec),
         run,
-        graph=graph,
+        graph=None if other_openings else graph,
         use=FieldUse(list(schema.roles)),
-        on_spans=None if has_followers else on_spans,
+        on_spans=None if needs_tokens else on_spans,
     )
     return [step]

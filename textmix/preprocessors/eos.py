@@ -143,6 +143,29 @@ def _trim_steps(schema: Schema, features: Features, given: trimming.Lengths) -> 
     return steps
 
 
+def trim_keeping_eos(schema: Schema, key: str, eos_id: int, length: int) -> Step:
+    """Returns the step that shortens each long example that ends in EOS, and keeps that EOS."""
+    ending = Ending(eos_id, [])
+
+    def run(block: Block) -> Block:
+        lengths = columns.lengths(block[key])
+        is_cut = ending.found_in(block[key]) & (lengths > length)
+        kept = np.where(is_cut, length - 1, lengths)
+        eos_ids = np.full(np.count_nonzero(is_cut), eos_id, schema.spec[key].dtype.numpy)
+        ends = columns.rows(eos_ids, is_cut.astype(np.int64))
+        trimmed = columns.join(columns.cut(block[key], kept), ends)
+        block = block.with_features(block.features | {key: trimmed})
+        return block.counting(Count.TOKENS_CUT, lengths - kept)
+
+    def on_spans(spans: Spans) -> Spans:
+        span = spans[key]
+        is_cut = span.ends_with(eos_id) & (span.lengths > length)
+        trimmed = span.trimmed(np.where(is_cut, length - 1, span.lengths))
+        return spans | {key: trimmed.with_eos(eos_id, is_cut)}
+
+    return Step("trim", schema, run, use=FieldUse([key]), on_spans=on_spans)
+
+
 def steps_for(schema: Schema, features: Features, lengths: trimming.Lengths) -> list[Step]:
     """Returns the steps that prepend BOS, make room for EOS within the lengths, and append it."""
     steps = bos.prepend_steps(schema, features)

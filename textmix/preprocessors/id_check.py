@@ -1,13 +1,22 @@
-"""The step that keeps the ids of token files within the vocabulary."""
+"""The guards of ids that another program has made, whether a file or a column holds them."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
 
-from textmix.core import columns
+import numpy as np
+
+from textmix.core import columns, specs
 from textmix.core.blocks import Block
-from textmix.core.dtypes import dtype_of
+from textmix.core.dtypes import DType, dtype_of
+from textmix.core.errors import TextmixError
+from textmix.core.lazy import tf
 from textmix.core.projection import FieldUse
+from textmix.core.spans import Span, Spans
 from textmix.core.steps import Schema, Step
 from textmix.formats import token_ids
+from textmix.formats.token_ids import NO_LABEL
+from textmix.preprocessors import roles
 from textmix.vocabularies.feature import ContinuousFeature, Feature
 
 CHECK_IDS = "check ids"
@@ -23,14 +32,83 @@ def vocabulary_sizes(schema: Schema, features: Mapping[str, Feature]) -> dict[st
     return sizes
 
 
+def _cast(values: np.ndarray, key: str, dtype: DType) -> np.ndarray:
+    cast = values.astype(dtype.numpy)
+    if dtype.is_integer and len(changed := values[cast != values]):
+        raise TextmixError(f"{key!r} holds {changed[0]}, which does not fit {dtype.name}.")
+    return cast
+
+
+def cast_steps(schema: Schema, features: Mapping[str, Feature]) -> list[Step]:
+    """Returns the step that gives tokens, and what is aligned with them, their feature's type.
+
+    A file chooses its own: JSON has only int64, and Parquet often holds uint16.
+    """
+    sizes = vocabulary_sizes(schema, features)
+    spec = dict(schema.spec)
+    dtypes: dict[str, DType] = {}
+    for key in [name for leader in sizes for name in (leader, *schema.followers(leader))]:
+        if key not in features or not specs.is_leaf(spec[key]) or spec[key].rank != 1:
+            continue
+        stored = spec[key].dtype
+        wanted = dtype_of(features[key])
+        kinds = "iu" if key in sizes else "biuf"
+        if stored != wanted and stored.numpy.kind in kinds and wanted.numpy.kind in "iuf":
+            if key in sizes:
+                token_ids.check_type(stored.numpy, repr(key), sizes[key])
+            dtypes[key] = wanted
+            spec[key] = specs.dense(spec[key].shape, wanted)
+
+    def run(block: Block) -> Block:
+        found = block.features
+        for key, dtype in dtypes.items():
+            values = columns.to_numpy(columns.values(block[key]))
+            found[key] = columns.rows(_cast(values, key, dtype), columns.lengths(block[key]))
+        return block.with_features(found)
+
+    return [Step("cast ids", schema.with_spec(spec), run, use=FieldUse(dtypes))] if dtypes else []
+
+
+def _check_mask(block: Block, key: str, tokens: np.ndarray) -> None:
+    weights = columns.to_numpy(columns.values(block[key]))
+    are_the_ids = tokens.max(initial=0) > 1 and np.array_equal(weights, tokens)
+    if (weights == NO_LABEL).any() or are_the_ids:
+        raise TextmixError(
+            f"{key!r} holds labels, but it must hold a weight for each token, such as 0 or 1. Read "
+            "`input_ids` and `labels` with add_token_task or preprocessors.pretokenized."
+        )
+
+
+def _check_stored(span: Span, key: str, vocab_size: int) -> None:
+    """Checks the lowest and the highest id of a store, if it has recorded them. It reads none."""
+    id_range = span.store.id_range(span.key)
+    if id_range is not None and id_range[0] <= id_range[1]:
+        token_ids.check_ids(np.array(id_range), f"the cache of {key!r}", vocab_size)
+
+
 def check_ids_step(schema: Schema, features: Mapping[str, Feature]) -> Step:
     """Returns the check. It follows a task's own steps, which may mend or renumber the ids."""
     sizes = vocabulary_sizes(schema, features)
+    masks = {key: roles.loss_masks(schema, key) for key in sizes}
+    mask_keys = [mask for listed in masks.values() for mask in listed]
 
     def run(block: Block) -> Block:
         for key, vocab_size in sizes.items():
             ids = columns.to_numpy(columns.values(block[key]))
             token_ids.check_ids(ids, repr(key), vocab_size)
+            for mask in masks[key]:
+                _check_mask(block, mask, ids)
         return block
 
-    return Step(CHECK_IDS, schema, run, graph=lambda dataset: dataset, use=FieldUse(sizes))
+    def on_spans(spans: Spans) -> Spans:
+        for key, vocab_size in sizes.items():
+            _check_stored(spans[key], key, vocab_size)
+        return spans
+
+    def graph(dataset: tf.data.Dataset) -> tf.data.Dataset:
+        return dataset
+
+    use = FieldUse([*sizes, *mask_keys])
+    return Step(
+        CHECK_IDS, schema, run, graph=graph, use=use, on_spans=None if mask_keys else on_spans
+    )

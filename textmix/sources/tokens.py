@@ -24,6 +24,10 @@ class TokenSource(PatternSource):
     def _id_type(self, split: str) -> np.dtype:
         """Returns the type in which a split's first file stores its ids."""
 
+    @abc.abstractmethod
+    def _row_length(self, split: str) -> int | None:
+        """Returns the length of a split's examples, if they are rows of one length."""
+
 
 class MegatronDataSource(TokenSource):
     """Reads Megatron's `.bin` and `.idx` pairs. Each document is an example, as int32 `targets`.
@@ -54,9 +58,15 @@ class MegatronDataSource(TokenSource):
             )
         return {file: indices[file.path[:-4]] for file in data}
 
-    def _id_type(self, split: str) -> np.dtype:
+    def _first_pair(self, split: str) -> megatron.Pair:
         data, index = next(iter(self._indices(split).items()))
-        return megatron.Pair.open(index, data).dtype
+        return megatron.Pair.open(index, data)
+
+    def _id_type(self, split: str) -> np.dtype:
+        return self._first_pair(split).dtype
+
+    def _row_length(self, split: str) -> int | None:
+        return self._first_pair(split).row_length()
 
     def _list(self, split: str) -> Listing:
         indices = self._indices(split)
@@ -136,6 +146,9 @@ class TokenArrayDataSource(TokenSource):
 
     def _id_type(self, split: str) -> np.dtype:
         return self._first_array(split).dtype
+
+    def _row_length(self, split: str) -> int | None:
+        return None if self._separator else self._length or self._first_array(split).width
 
     def _revision(self, split: str) -> tuple[int, str]:
         if self._first_array(split).has_llmc_header:
