@@ -1,4 +1,4 @@
-"""Runs the README's sample, builds a cache and resumes, for `make test-lowest`."""
+"""Runs the README's sample, builds a cache, resumes and reads TFDS, for `make test-lowest`."""
 
 import contextlib
 import gzip
@@ -43,10 +43,19 @@ def check():
     assert "tensorflow" not in sys.modules
     batch = next(iter(textmix.get_dataset(mixture, **options)))
     assert batch["decoder_target_tokens"].shape == (4, 64)
-    print(f"Passed with NumPy {np.__version__} and pyarrow {pa.__version__}.")
+
+
+def check_tfds():
+    folder = Path(__file__).parent / "fixtures/released/data/small/tfds_tfrecord"
+    source = textmix.TfdsDataSource("released_rows:1.0.0", str(folder), ["train"], read_only=True)
+    rows = source.get_dataset("train", shuffle=False).as_numpy_iterator()
+    assert sorted(int(row["text"].split()[0]) for row in rows) == list(range(20))
+    assert textmix.utils.flatten_dict({"a": {"b": 1}}) == {"a/b": 1}
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         os.environ["TEXTMIX_HOME"] = folder
         check()
+        check_tfds()
+    print(f"Passed with NumPy {np.__version__} and pyarrow {pa.__version__}.")
