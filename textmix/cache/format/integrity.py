@@ -62,3 +62,9 @@ def content_fault(folder: str, shard: Shard) -> str | None:
     if digest.hexdigest() != shard.sha256:
         return f"the shard {path} fails its checksum."
     return None
+
+
+def holds(folder: str, shard: Shard) -> bool:
+    """Returns whether a folder has a file already, with the right size and digest."""
+    has_size = sizes_of(folder, [shard]).get(shard.file) == shard.bytes
+    return has_size and content_fault(folder, shard) is None

@@ -1,6 +1,7 @@
 """The versions of a cache. `manifest.json` is the newest, and `versions/` holds them all."""
 
 import contextlib
+import errno
 import glob
 import re
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import filelock
+from absl import logging
 
 from textmix import files
 from textmix.cache.format import ledger, manifest
@@ -20,6 +22,8 @@ _WRITTEN_BY_BUILDS = re.compile(
     r".+-([0-9a-f]{12}|[0-9a-f]{24})(\.tokens)?\.arrow|receipt-.+\.json|\..+\.partial"
 )
 _RECEIPT = re.compile(r"[0-9a-f]{24}\.json|\..+\.partial")
+# How NFS and Lustre mounts without locks answer. 524 is the Linux kernel's own ENOTSUPP.
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
 
 
 def _path(folder: str, version: str) -> str:
@@ -67,13 +71,20 @@ def every(folder: str) -> Iterator[Manifest]:
 
 @contextlib.contextmanager
 def alone(folder: str) -> Iterator[None]:
-    """Lets one process at a time publish or prune in a local folder. Stores have no locks."""
+    """Lets one process at a time publish or prune in a folder, if its file system has locks."""
     if files.is_remote(folder):
         yield
         return
     path = Path(files.locate(folder)[1])
     path.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path / ".lock"):
+    with contextlib.ExitStack() as stack:
+        try:
+            # A file that stands for a lock would outlast a killed build, and block all later ones.
+            stack.enter_context(filelock.FileLock(path / ".lock", fallback_to_soft=False))
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            logging.info("%s has no locks, so nothing keeps two builds apart: %s", folder, error)
         yield
 
 

@@ -26,7 +26,7 @@ import numpy as np
 import pyarrow as pa
 
 from textmix import files
-from textmix.cache.format import layout
+from textmix.cache.format import integrity, layout
 from textmix.cache.format.manifest import Shard
 from textmix.core import columns
 from textmix.readers import document_ids
@@ -158,7 +158,9 @@ class _Output(io.RawIOBase):
         """Has the file appear, whole. Returns its name and its digest."""
         sha256 = self._digest.hexdigest()
         name = f"{quote(split, safe='')}-{sha256[:24]}{ending}"
-        if self._partial:
+        if integrity.holds(self._folder, Shard(name, 0, self.size, sha256)):
+            self.discard()  # A run may have that file mapped, and on NFS a new one would end it.
+        elif self._partial:
             self._file.flush()
             os.fsync(self._file.fileno())
             self._partial.replace(self._partial.with_name(name))
