@@ -10,13 +10,16 @@ same rows. With one device a process, a mesh of 2 x 2, and `PartitionSpec("data"
 
 import collections
 import functools
-from collections.abc import Iterator
+import hashlib
+import json
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from textmix.core.errors import TextmixError
 from textmix.core.shards import ShardInfo
+from textmix.loader import states
 from textmix.loader.loader import Loader
 
 try:
@@ -110,10 +113,61 @@ def _global_array(sharding: Any, layout: _Layout, rows: Any) -> Any:
     return jax.make_array_from_callback(shape, _for_rank(sharding, rows.ndim), of_device)
 
 
+def _exchanged(mesh: Any, own: np.ndarray, select: Callable[[Any], Any]) -> np.ndarray:
+    """Returns on every process a selection from an array that has each device's `own` as a row."""
+    by_device = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(mesh.axis_names))
+    everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    rows = jax.make_array_from_callback((mesh.size, len(own)), by_device, lambda _: own[None])
+    return np.asarray(jax.jit(select, out_shardings=everywhere)(rows).addressable_data(0))
+
+
+def _compare_processes(loader: Loader, mesh: Any) -> None:
+    """Raises on every process of a mesh unless their loaders are at one step of one run."""
+    state = loader.get_state()
+    text = json.dumps(state).encode()
+    digest = hashlib.sha256(f"{state['step']} {state['timeline']}".encode()).digest()
+    summary = np.array([len(text), *np.frombuffer(digest, np.int32)], np.int32)
+    summaries = _exchanged(mesh, summary, lambda rows: rows)
+    differing = np.flatnonzero((summaries[:, 1:] != summaries[0, 1:]).any(axis=1))
+    if not len(differing):
+        return
+
+    # Whole states are large, so only two processes show theirs, to say how they differ.
+    padded = np.frombuffer(text.ljust(summaries[:, 0].max()), np.uint8)
+    pair = []
+    for device in (0, differing[0]):
+        shows_its_own = mesh.devices.flat[device].process_index == jax.process_index()
+        shown = _exchanged(mesh, padded * shows_its_own, lambda rows: rows.max(axis=0))
+        pair.append(json.loads(shown.tobytes()))
+    try:
+        states.merged(pair)
+    except TextmixError as error:
+        raise TextmixError(f"The processes' loaders disagree. {error}") from None
+
+
+class _Batches(Iterator[dict[str, Any]]):
+    """Unlike a generator, it goes on after an error, as its loader does."""
+
+    def __init__(self, loader: Loader, sharding: Any, layout: _Layout):
+        self._loader = loader
+        self._mesh = sharding.mesh
+        self._to_global = functools.partial(_global_array, sharding, layout)
+        self._has_peers = not sharding.is_fully_addressable
+        self._compared_restores: int | None = None
+
+    def __next__(self) -> dict[str, Any]:
+        if self._has_peers and self._compared_restores != self._loader.restore_count:
+            _compare_processes(self._loader, self._mesh)
+            self._compared_restores = self._loader.restore_count
+        return jax.tree.map(self._to_global, next(self._loader))
+
+
 def batches(loader: Loader, sharding: Any) -> Iterator[dict[str, Any]]:
     """Yields a loader's batches as global arrays. Text stays a NumPy array of this process's rows.
 
-    It takes no batch ahead, so the loader's state is always that after the last one given.
+    It takes no batch ahead, so the loader's state is always that after the last one given. At the
+    first batch, and at the first after a restore, the processes check together that their loaders
+    agree.
 
     Args:
       loader: One that was made with `shard_info(sharding)`.
@@ -128,6 +182,4 @@ def batches(loader: Loader, sharding: Any) -> Iterator[dict[str, Any]]:
             f"its Loader has {loader.shard_info}. Make it with "
             "shard_info=textmix.jax.shard_info(sharding)."
         )
-
-    to_global = functools.partial(_global_array, sharding, layout)
-    return map(functools.partial(jax.tree.map, to_global), loader)
+    return _Batches(loader, sharding, layout)

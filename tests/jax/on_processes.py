@@ -68,7 +68,17 @@ def error_of(action):
 def mistakes():
     by_process = lines.loader(batch_size=8, shard_info=textmix.ShardInfo(jax.process_index(), 4))
     overlapping = Mesh(np.array(jax.devices()[:6]).reshape(2, 3), ("data", "model"))
+    sharding = shardings()["interleaved"]
+    shard = textmix.jax.shard_info(sharding)
+    own_seed = lines.loader(batch_size=8, shard_info=shard, seed=int(jax.process_index() == 2))
+    restored = lines.loader(batch_size=8, shard_info=shard)
+    start = restored.get_state()
+    batches = textmix.jax.batches(restored, sharding)
+    next(batches)
+    restored.set_state(start if jax.process_index() == 3 else restored.get_state())
     return {
+        "seed": error_of(lambda: next(textmix.jax.batches(own_seed, sharding))),
+        "restore": error_of(lambda: next(batches)),
         "by process": error_of(
             lambda: textmix.jax.batches(by_process, shardings()["tensor parallel"])
         ),

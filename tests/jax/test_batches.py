@@ -79,6 +79,8 @@ def test_every_process_sees_the_whole_global_batch_under_any_sharding(tmp_path):
         assert [process[name]["shard"] for process in processes] == expected_shards, name
         assert [process[name]["rows"] for process in processes] == [expected] * 4, name
 
+    assert all("seed was 0 and is now 1" in process["seed"] for process in processes)
+    assert all("different steps: [0, 1]" in process["restore"] for process in processes)
     assert all("Make it with shard_info=" in process["by process"] for process in processes)
     assert all("overlap or differ" in process["overlapping"] for process in processes[:3])
     assert "Process 3 has no device" in processes[3]["overlapping"]

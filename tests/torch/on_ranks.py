@@ -47,7 +47,11 @@ def mistakes():
     out_of_step = dataset_of("grouped")
     lines.rows(out_of_step, rank)
     own_seed = lines.loader(seed=rank, shard_info=shard_info())
+    restored = dataset_of("grouped")
+    restored.loader.set_rates({"long": 1 + rank, "short": 1})
+    restored.loader.set_state(restored.loader.get_state())
     return {
+        "restore": error_of(lambda: next(iter(restored))),
         "prepare": error_of(lambda: next(iter(prepared))),
         "shard": error_of(lambda: Dataset(lines.loader(), group=everyone)),
         "seed": error_of(lambda: Dataset(own_seed, group=everyone)),

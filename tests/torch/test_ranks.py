@@ -67,6 +67,7 @@ def test_every_rank_hears_of_a_mistake(two):
         assert "out of accelerator.prepare" in errors["prepare"]
         assert "shard_info=textmix.torch.shard_info(group)" in errors["shard"]
         assert "seed was 0 and is now 1" in errors["seed"]
+        assert "The ranks' loaders disagree" in errors["restore"]
         assert "different steps: [0, 1]" in errors["step"]
 
 

@@ -141,6 +141,7 @@ class Loader:
         self._prefetcher = Prefetcher(bool(task_ids))
         self._logbook = statistics.Logbook()
         self._caches = caches.Watch()
+        self._restore_count = 0
         self._saver = saves.Saver(self.shard_info)
         self._repeated_calls = RepeatedCalls(timeline.log, point.step)
         self._known_end: tuple[Timeline | None, int] = None, 0
@@ -150,6 +151,11 @@ class Loader:
     def step(self) -> int:
         """The number of batches given so far, which is the index of the next."""
         return self._now.step
+
+    @property
+    def restore_count(self) -> int:
+        """How often it has been restored. An adapter compares the hosts' states after each."""
+        return self._restore_count
 
     @property
     def task_names(self) -> tuple[str, ...]:
@@ -403,6 +409,7 @@ class Loader:
             self._repeated_calls = RepeatedCalls(timeline.log, point.step)
             starting.log_shared_work(timeline.run, point.recipe)
             self._go_to(timeline, point)
+            self._restore_count += 1
 
     def save(self, directory: files.PathLike) -> None:
         """Adds this host's state to a folder that all hosts share. Earlier saves stay.

@@ -71,8 +71,8 @@ class Dataset(torch.utils.data.IterableDataset):
     Args:
       loader: Gives the batches. In a distributed run, it has this rank's `shard_info`.
       group: The data-parallel ranks, as for `shard_info`. They then check that their loaders
-        agree, and each `state_dict` holds the whole run. All of them must make the dataset, and
-        call `state_dict` and `load_state_dict`, together.
+        agree, and each `state_dict` holds the whole run. All of them must make the dataset,
+        call `state_dict` and `load_state_dict`, and restore the loader, together.
     """
 
     def __init__(self, loader: Loader, *, group: Any = None):
@@ -81,10 +81,11 @@ class Dataset(torch.utils.data.IterableDataset):
         self.loader = loader
         self._group = None if group is None else ranks.process_group(group)
         self._is_finished = False
+        self._compared_restores: int | None = None
 
         if self._group is not None:
             ranks.check_shards(loader, self._group)
-            ranks.run_states(loader, self._group)
+            self._compare_ranks()
         elif ranks.is_distributed() and loader.shard_info.num_shards == 1:
             logging.log_if(
                 logging.WARNING,
@@ -92,6 +93,12 @@ class Dataset(torch.utils.data.IterableDataset):
                 "parallelism, give it shard_info=textmix.torch.shard_info().",
                 torch.distributed.get_world_size() > 1,
             )
+
+    def _compare_ranks(self) -> None:
+        """Raises if the ranks disagree. Only a start or a restore makes them ask each other."""
+        if self._group is not None and self._compared_restores != self.loader.restore_count:
+            ranks.run_states(self.loader, self._group)
+            self._compared_restores = self.loader.restore_count
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if torch.utils.data.get_worker_info() is not None:
@@ -104,7 +111,10 @@ class Dataset(torch.utils.data.IterableDataset):
         if self._is_finished:
             self.loader.start_next_pass()
             self._is_finished = False
-        yield from map(as_tensors, self.loader)
+        self._compare_ranks()
+        for batch in self.loader:
+            yield as_tensors(batch)
+            self._compare_ranks()
         self._is_finished = True
 
     def state_dict(self) -> dict[str, Any]:
@@ -144,9 +154,7 @@ class Dataset(torch.utils.data.IterableDataset):
         states = [state for part in state_dicts for state in _loader_states(part)]
         self.loader.set_state(states, ignore=ignore, allow_changes=allow_changes)
         self._is_finished = bool(state_dicts[0]["finished"])
-
-        if self._group is not None:
-            ranks.run_states(self.loader, self._group)
+        self._compare_ranks()
 
     def __reduce__(self) -> NoReturn:
         raise TextmixError(f"{_NO_WORKERS} To save its position, call state_dict().")
