@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import random
 import re
 import time
 
@@ -355,6 +356,31 @@ def test_a_script_that_skips_and_saves_skips_once_however_often_it_runs(
     save_all(pair, folder)
     assert global_rows(restarted(mixture, folder), 3) == wanted[2:]
     assert global_rows(restarted(mixture, folder, 2, {"step": 10}), 5) == wanted
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_after_any_kills_all_hosts_restore_the_last_whole_save(mixture, tmp_path, seed):
+    draw = random.Random(seed)
+    folder = tmp_path / "saves"
+    lanes = draw.choice([1, 4])
+    last_whole = None
+    for launch in range(10):
+        loaders = restarted(mixture, folder, draw.choice([2, 4]), AFRESH, lanes=lanes)
+        for loader in loaders:
+            state = loader.get_state()
+            assert (state["step"], state["timeline"]) == (last_whole or (0, state["timeline"]))
+
+        if draw.random() < 0.3:
+            for loader in loaders:
+                loader.seek(loader.step // 2)
+        for loader in loaders:
+            loader.set_rates({"a": 1, "b": 2 + launch})
+        for is_killed in [*[False] * draw.randrange(3), True]:
+            global_rows(loaders, draw.randint(1, 3))
+            savers = draw.sample(loaders, len(loaders) - is_killed)
+            save_all(savers, folder)
+            if lanes == 1 or not is_killed:
+                last_whole = savers[0].step, savers[0].get_state()["timeline"]
 
 
 def test_only_a_call_that_the_save_holds_is_left_out(mixture):
