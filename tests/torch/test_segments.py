@@ -7,9 +7,11 @@ import pytest
 import torch
 import transformers
 from hypothesis import strategies
+from transformers.models.mixtral import modeling_mixtral
 
 import textmix
 from tests import lines
+from tests.torch import trainers
 from textmix import TextmixError
 from textmix.torch import check_packing, cu_seqlens, model_inputs
 
@@ -133,3 +135,78 @@ def test_check_packing_refuses_a_model_that_leaks_and_rows_of_one_example_work(f
 
     with pytest.raises(TextmixError, match=r"does not keep packed examples apart.*pack=False"):
         check_packing(model.to(dtype))
+
+
+def test_flat_rows_leave_out_the_padding_unless_they_have_a_size():
+    tokens = [[3, 4, 5, 0], [0, 0, 0, 0], [6, 7, 0, 0]]
+    segment_ids = [[1, 1, 2, 0], [0, 0, 0, 0], [1, 1, 0, 0]]
+    batch = {"input_ids": tokens, "labels": tokens, "segment_ids": segment_ids}
+
+    inputs = model_inputs(batch, flat=True)
+    assert inputs["input_ids"].tolist() == [[3, 4, 5, 6, 7]]
+    assert inputs["labels"].tolist() == [[-100, 4, -100, -100, 7]]
+    assert inputs["position_ids"].tolist() == [[0, 1, 0, 0, 1]]
+    assert inputs["seq_idx"].tolist() == [[0, 0, 1, 2, 2]]
+    assert (inputs["cu_seq_lens_q"].tolist(), inputs["max_length_q"]) == ([0, 2, 3, 5], 2)
+
+    fixed = model_inputs(batch, flat=True, size=8)
+    assert fixed["input_ids"].shape == (1, 12)
+    assert fixed["cu_seq_lens_q"].tolist() == [0, 2, 3, 4, 8, 10, 12, 12]
+
+
+def test_a_balancing_loss_does_not_count_the_padding(tmp_path):
+    lines.write(tmp_path)
+    model = tiny("mixtral")
+    model.resize_token_embeddings(259, mean_resizing=False)
+
+    def balancing_loss(inputs):
+        return model(**inputs, output_router_logits=True).aux_loss.item()
+
+    # The reference runs each example alone, and gives transformers' loss all their router logits.
+    (packed,) = lines.loader(num_epochs=1, batch_size=64)
+    (padded,) = lines.loader(num_epochs=1, batch_size=64, pack=False)
+    examples = [torch.tensor(row[row > 0])[None] for row in padded["input_ids"] if row.any()]
+    routed = [model(tokens, output_router_logits=True).router_logits for tokens in examples]
+    by_layer = tuple(torch.cat(layer) for layer in zip(*routed, strict=True))
+    expected = modeling_mixtral.load_balancing_loss_func(by_layer, 8, 2).item()
+
+    assert balancing_loss(model_inputs(padded)) == pytest.approx(expected, rel=1e-5)
+    assert balancing_loss(model_inputs(packed, flat=True)) == pytest.approx(expected, rel=1e-5)
+    assert balancing_loss(model_inputs(packed)) != pytest.approx(expected, rel=1e-2)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_batch_of_mere_padding_gives_finite_gradients(flat):
+    """A finite run may end with one, on some of its ranks."""
+    zeros = torch.zeros(2, 4, dtype=torch.long)
+    batch = {"input_ids": zeros, "labels": zeros - 100, "segment_ids": zeros}
+    model = tiny("mixtral")
+    inputs = model_inputs(batch, flat=flat)
+    model(**inputs, output_router_logits=True, num_items_in_batch=5).loss.backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+class TakesOneRow(torch.nn.Module):
+    """Refuses cumulative lengths for several rows, as flash-linear-attention does on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = trainers.llama()
+
+    def forward(self, input_ids, **inputs):
+        if "cu_seq_lens_q" in inputs and len(input_ids) != 1:
+            raise ValueError("The batch size must be 1 with cu_seqlens.")
+        return self.model(input_ids, **inputs)
+
+
+@pytest.mark.parametrize("make_model", [trainers.deepseek, TakesOneRow])
+def test_a_model_that_takes_one_row_passes_only_with_flat_rows(make_model):
+    model = make_model()
+    check_packing(model, flat=True)
+    with pytest.raises(TextmixError, match="only in a single row"):
+        check_packing(model)
+
+
+def test_flat_rows_do_not_hide_a_leak():
+    with pytest.raises(TextmixError, match="does not keep packed examples apart"):
+        check_packing(tiny("mamba"), flat=True)

@@ -21,6 +21,8 @@ _TRIALS = 3
 _TOKEN_IDS = 100  # The markers of images and the like have higher ids.
 _ROUNDING_MARGIN = 4
 _LEAST_ROUNDING = 1e-6  # As a share of the largest logit.
+# A kernel that takes one row has no common way to refuse more. Some just fail on a shape.
+_FAILURES = (TextmixError, ValueError, RuntimeError, AssertionError, IndexError)
 
 
 def _bare(model: Any) -> Any:
@@ -43,11 +45,12 @@ def _token_id_count(model: Any) -> int:
     return min(getattr(config, "vocab_size", _TOKEN_IDS), _TOKEN_IDS)
 
 
-def _watched_logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+def _watched_logits(model: Any, tokens: torch.Tensor, flat: bool) -> torch.Tensor:
     tokens = tokens.to(next(model.parameters()).device)
     segment_ids = torch.ones_like(tokens)
     segment_ids[0, _BOUNDARY:] = 2
-    inputs = model_inputs({"input_ids": tokens, "labels": tokens, "segment_ids": segment_ids})
+    batch = {"input_ids": tokens, "labels": tokens, "segment_ids": segment_ids}
+    inputs = model_inputs(batch, flat=flat)
     del inputs["labels"]
 
     try:
@@ -65,15 +68,15 @@ def _watched_logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
             f"check_packing needs a model that returns logits, but {type(_bare(model)).__name__} "
             f"returned {type(output).__name__}."
         )
-    return logits[0, _BOUNDARY:].float()
+    return logits[0, _BOUNDARY:_ROW_LENGTH].float()
 
 
-def _leak_and_rounding(model: Any) -> tuple[float, float]:
+def _leak_and_rounding(model: Any, flat: bool) -> tuple[float, float]:
     """Returns how far the logits move with the segment before, and how far rounding moves them."""
     generator = torch.Generator().manual_seed(0)
     shape = (1 + _TRIALS, 2, _ROW_LENGTH)
     tokens, *draws = torch.randint(_token_id_count(model), shape, generator=generator, device="cpu")
-    logits = _watched_logits(model, tokens)
+    logits = _watched_logits(model, tokens, flat)
     is_finite = logits.isfinite()  # Some models forbid tokens with infinite logits.
     if not is_finite.any():
         raise TextmixError(
@@ -85,7 +88,7 @@ def _leak_and_rounding(model: Any) -> tuple[float, float]:
         for draw in draws:
             changed = tokens.clone()
             changed[replaced] = draw[replaced]
-            difference = _watched_logits(model, changed) - logits
+            difference = _watched_logits(model, changed, flat) - logits
             moves.append(float(difference[is_finite].abs().max()))
         return max(moves)
 
@@ -95,21 +98,48 @@ def _leak_and_rounding(model: Any) -> tuple[float, float]:
     return leak, max(_ROUNDING_MARGIN * rounding, least_rounding)
 
 
-def check_packing(model: torch.nn.Module) -> None:
-    """Raises if one segment of a row can change another's logits in this model.
-
-    It calls the model with `model_inputs` on seven tiny batches, and changes nothing. The answer
-    depends on the kernels, so call it once the model is on its device. If the model is sharded,
-    every rank calls it.
-    """
+def _probe(model: torch.nn.Module, flat: bool) -> None:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         with torch.no_grad():
-            leak, rounding = _leak_and_rounding(model)
+            leak, rounding = _leak_and_rounding(model, flat)
     finally:
         for module, is_training in modes.items():
             module.training = is_training
 
     if leak > rounding:
         raise _refusal(model, f"A change to one moved the next one's logits by {leak:.2g}.")
+
+
+def needs_flat_rows(model: torch.nn.Module) -> bool:
+    """Returns whether a model keeps segments apart only in a flat row. Raises if it never does."""
+    try:
+        _probe(model, flat=False)
+        return False
+    except _FAILURES as error:
+        try:
+            _probe(model, flat=True)
+        except _FAILURES:
+            raise error from error.__cause__
+        return True
+
+
+def check_packing(model: torch.nn.Module, *, flat: bool = False) -> None:
+    """Raises if one segment of a row can change another's logits in this model.
+
+    It calls the model with `model_inputs` on seven tiny batches, and changes nothing. The answer
+    depends on the kernels, so call it once the model is on its device. If the model is sharded,
+    every rank calls it.
+
+    Args:
+      model: Returns logits, alone or as an attribute.
+      flat: What you pass to `model_inputs`.
+    """
+    if flat:
+        _probe(model, flat=True)
+    elif needs_flat_rows(model):
+        raise TextmixError(
+            f"{type(_bare(model)).__name__} takes packed examples only in a single row. Pass "
+            "flat=True to model_inputs and to check_packing."
+        )

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from textmix.converters.causal import NO_LABEL
 from textmix.core.errors import TextmixError, check_positive
 
 _SEGMENT_IDS = ("segment_ids", "decoder_segment_ids", "targets_segment_ids")
@@ -72,17 +73,30 @@ def cu_seqlens(
     return _edges(_starts(_segment_ids(batch), align), size)
 
 
-def model_inputs(batch: Mapping[str, Any], *, size: int | None = None) -> dict[str, Any]:
+def kept_positions(segment_ids: torch.Tensor) -> torch.Tensor:
+    """Returns which positions hold a token. A model needs one, so mere padding keeps its first."""
+    is_kept = (segment_ids != 0).contiguous()
+    if not is_kept.any():
+        is_kept.view(-1)[0] = True
+    return is_kept
+
+
+def model_inputs(
+    batch: Mapping[str, Any], *, size: int | None = None, flat: bool = False
+) -> dict[str, Any]:
     """Returns the arguments with which a transformers model keeps the segments of a row apart.
 
     Call the model as `model(**model_inputs(batch))`, and add no `attention_mask`. transformers
     finds the segments where `position_ids` restart, but only with no mask and no cache. If a row
-    has several segments, there are also `seq_idx` and flash attention's cumulative lengths. Not
-    every model heeds these arguments, so call `check_packing` once.
+    has several segments, there are also `seq_idx` and flash attention's cumulative lengths. If
+    none has, an `attention_mask` marks any padding. Not every model heeds these arguments, so call
+    `check_packing` once.
 
     Args:
       batch: Tensors or arrays from `CausalLMFeatureConverter`.
       size: As for `cu_seqlens`. With it, every batch has the same keys, shapes and `max_length_q`.
+      flat: Whether to lay the rows end to end, for models and kernels that take only one. The
+        padding is left out, unless there is a `size`.
     """
     if lacking := [key for key in ("input_ids", "labels", "segment_ids") if key not in batch]:
         raise TextmixError(
@@ -90,15 +104,24 @@ def model_inputs(batch: Mapping[str, Any], *, size: int | None = None) -> dict[s
             "For a pair, pass one side, without the prefix of its keys."
         )
     input_ids = torch.as_tensor(batch["input_ids"]).long()
+    labels = torch.as_tensor(batch["labels"]).long()
     row_length = input_ids.shape[-1]
     segment_ids = _segment_ids(batch).reshape(input_ids.shape)
     starts = _starts(segment_ids, None)
 
-    columns = torch.arange(row_length, device=starts.device)
+    if flat:
+        is_kept = kept_positions(segment_ids) if size is None else torch.ones_like(starts)
+        # A row's first label would now be predicted from the row before.
+        labels = labels.masked_fill(starts, NO_LABEL)
+        input_ids, labels, segment_ids, starts = (
+            values[is_kept].unsqueeze(0) for values in (input_ids, labels, segment_ids, starts)
+        )
+
+    columns = torch.arange(starts.shape[-1], device=starts.device)
     segment_starts = (columns * starts).cummax(-1).values
     inputs = {
         "input_ids": input_ids,
-        "labels": torch.as_tensor(batch["labels"]).long(),
+        "labels": labels,
         "position_ids": columns - segment_starts,
         "use_cache": False,
     }
@@ -106,6 +129,9 @@ def model_inputs(batch: Mapping[str, Any], *, size: int | None = None) -> dict[s
     # A model that lacks the kernels to heed the bounds refuses them, but can train without packing.
     is_packed = bool((starts & (segment_ids != 0))[..., 1:].any())
     if not is_packed and size is None:
+        is_token = kept_positions(segment_ids)
+        if not is_token.all():  # Experts would count the padding in their balancing loss.
+            inputs["attention_mask"] = is_token.long()
         return inputs
 
     edges = _edges(starts, size)
