@@ -5,8 +5,8 @@
         --mixture_or_task=my_mix --tasks_additional_cache_dirs=cache --workdir=run
 
 Run the command again to resume, on any number of ranks that divides --batch_size. The losses are
-those of an unbroken run in one process, to rounding. Plain `python` runs it on one rank. It needs
-PyTorch.
+those of an unbroken run in one process, to rounding. Each step prints its loss, and that of each
+task in its batch. Plain `python` runs it on one rank. It needs PyTorch.
 """
 
 import json
@@ -35,6 +35,7 @@ flags.DEFINE_integer(
 )
 flags.DEFINE_integer("layers", 2, "The model's depth.", lower_bound=1)
 flags.DEFINE_float("learning_rate", 2e-3, "AdamW's learning rate.", lower_bound=0)
+flags.DEFINE_bool("task_losses", True, "Whether to print the loss of each task.")
 flags.DEFINE_string("init_method", "env://", "How the ranks find each other.")
 FLAGS = flags.FLAGS
 
@@ -134,12 +135,15 @@ def start_ranks() -> torch.device:
 
 def train_step(
     model: nn.Module, optimizer: torch.optim.Optimizer, batch: dict[str, torch.Tensor]
-) -> float:
-    """Makes one update, and returns the mean loss over the labels of all ranks."""
+) -> tuple[float, torch.Tensor]:
+    """Makes one update. Returns the mean loss of all ranks, and the loss of each label of this."""
     inputs = textmix.torch.model_inputs(batch)
-    labels = inputs["labels"][:, 1:].flatten()
-    logits = model(**inputs)[:, :-1].flatten(0, 1)
-    loss_sum = nn.functional.cross_entropy(logits, labels, ignore_index=NO_LABEL, reduction="sum")
+    labels = inputs["labels"][:, 1:]
+    logits = model(**inputs)[:, :-1]
+    token_losses = nn.functional.cross_entropy(
+        logits.flatten(0, 1), labels.flatten(), ignore_index=NO_LABEL, reduction="none"
+    ).view_as(labels)
+    loss_sum = token_losses.sum()
 
     # Ranks have different numbers of labels, so a mean of their means would depend on the ranks.
     totals = torch.stack([loss_sum.detach(), (labels != NO_LABEL).sum()])
@@ -155,14 +159,25 @@ def train_step(
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
-    return float(total_loss / label_count)
+
+    # Nothing predicts a row's first label, so it has a loss of zero.
+    return float(total_loss / label_count), nn.functional.pad(token_losses.detach(), (1, 0))
+
+
+def task_losses(meter: textmix.LossMeter) -> dict[str, float]:
+    """Returns the loss of each task on all ranks, since the last call."""
+    if dist.is_initialized():
+        dist.all_reduce(torch.from_numpy(meter.sums))
+    results = meter.result()
+    meter.reset()
+    return {f"loss/{task}": result["loss"] for task, result in results.items() if result["tokens"]}
 
 
 def train(loader: textmix.Loader, device: torch.device) -> None:
     torch.manual_seed(FLAGS.seed)
-    features = textmix.get_mixture_or_task(FLAGS.mixture_or_task).output_features
+    vocabulary = loader.output_features["targets"].vocabulary
     max_length = max(sum(FLAGS.sequence_length.values()), 32)  # check_packing's rows have 32.
-    model: nn.Module = Decoder(features["targets"].vocabulary.vocab_size, max_length).to(device)
+    model: nn.Module = Decoder(vocabulary.vocab_size, max_length).to(device)
     textmix.torch.check_packing(model)
 
     group = None
@@ -174,12 +189,18 @@ def train(loader: textmix.Loader, device: torch.device) -> None:
     checkpoints = Checkpoints(model, optimizer, dataset)
     checkpoints.restore_latest()
 
+    meter = textmix.LossMeter(loader)
     saved_step = loader.step
     batches = iter(dataset)
     while loader.step < FLAGS.steps and (batch := next(batches, None)) is not None:
-        loss = train_step(model, optimizer, {key: part.to(device) for key, part in batch.items()})
+        on_device = {key: part.to(device) for key, part in batch.items()}
+        loss, token_losses = train_step(model, optimizer, on_device)
+        report = {"step": loader.step, "loss": loss}
+        if FLAGS.task_losses:
+            meter.add(batch, token_losses.cpu())
+            report |= task_losses(meter)
         if loader.shard_info.index == 0:
-            print(json.dumps({"step": loader.step, "loss": loss}), flush=True)
+            print(json.dumps(report), flush=True)
         if loader.step % FLAGS.save_every == 0:
             checkpoints.save()
             saved_step = loader.step
@@ -195,7 +216,9 @@ def main(arguments: Sequence[str]) -> None:
     try:
         device = start_ranks()
         with textmix.loader_from_flags(
-            feature_converter="causal_lm", shard_info=textmix.torch.shard_info()
+            feature_converter="causal_lm",
+            shard_info=textmix.torch.shard_info(),
+            task_ids=FLAGS.task_losses,
         ) as loader:
             train(loader, device)
     except textmix.TextmixError as error:

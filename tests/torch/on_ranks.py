@@ -1,4 +1,4 @@
-"""What each rank does in test_ranks.py. The arguments are a function's name and the rendezvous."""
+"""What each rank does in the tests. The arguments are a function's name and the rendezvous."""
 
 import json
 import os
@@ -11,10 +11,17 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 import textmix.torch
-from tests import lines
+from tests import lines, ranks
 from textmix.torch import Dataset, shard_info
 
 KINDS = ("streamed", "cached", "grouped")
+LOSSES = ("loss", "loss/short", "loss/long", "eval_loss", "eval_loss/short", "eval_loss/long")
+
+
+def launched(folder, name, count):
+    """Returns what one of this file's functions returns on each of some new ranks."""
+    ranks.run(count, folder, "-m", "tests.torch.on_ranks", name, "{rendezvous}")
+    return [json.loads((folder / f"{name}-{rank}.json").read_text()) for rank in range(count)]
 
 
 def error_of(action):
@@ -59,18 +66,18 @@ def mistakes():
     }
 
 
-def fully_sharded_losses():
+def fully_sharded_losses(family):
     import transformers
 
     from tests.torch import trainers
 
-    trainers.llama().save_pretrained("llama")
+    getattr(trainers, family)().save_pretrained(family)
     dist.barrier()
     sharding = transformers.distributed.DistributedConfig(fsdp_size=2)
-    model = transformers.LlamaForCausalLM.from_pretrained("llama", distributed_config=sharding)
-    trainer = trainers.make("sharded", model, save_strategy="no")
+    model = transformers.AutoModelForCausalLM.from_pretrained(family, distributed_config=sharding)
+    trainer = trainers.make("sharded", model, trainers.dataset(task_ids=True), save_strategy="no")
     trainer.train()
-    return {key: trainers.logged(trainer, key) for key in ("loss", "eval_loss")}
+    return {key: trainers.logged(trainer, key) for key in LOSSES}
 
 
 def two():
@@ -84,11 +91,13 @@ def two():
         results[kind] = {"unbroken": lines.rows(dataset, 4), "restored": restored_rows(kind)}
 
     for kind in ("cached", "streamed"):
-        data = trainers.dataset(use_cached=kind == "cached")
+        data = trainers.dataset(use_cached=kind == "cached", task_ids=True)
         trainer = trainers.make(f"trainer-{kind}", data=data)
         trainer.train()
-        results[kind] |= {key: trainers.logged(trainer, key) for key in ("loss", "eval_loss")}
-    return results | {"fully sharded": fully_sharded_losses(), "mistakes": mistakes()}
+        results[kind] |= {key: trainers.logged(trainer, key) for key in LOSSES}
+    for family in ("llama", "deepseek"):
+        results[f"sharded {family}"] = fully_sharded_losses(family)
+    return results | {"mistakes": mistakes()}
 
 
 def three():
@@ -111,6 +120,18 @@ def four():
         dcp.load({"data": restored}, checkpoint_id=names[0])
         results[names[0]] = before + lines.rows(restored, 2)
     return results | {"whole mesh": error_of(lambda: shard_info(mesh))}
+
+
+def olmo_core():
+    from tests.torch import olmo_runs
+
+    return olmo_runs.on_two_ranks()
+
+
+def torchtitan():
+    from tests.torch import titan_runs
+
+    return titan_runs.on_two_ranks()
 
 
 if __name__ == "__main__":

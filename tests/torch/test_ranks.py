@@ -8,6 +8,7 @@ import textmix
 from tests import lines, ranks
 from tests.test_docs import ROOT
 from tests.torch import trainers
+from tests.torch.on_ranks import LOSSES, launched
 
 pytestmark = pytest.mark.slow
 
@@ -24,11 +25,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def tasks(folder):
     lines.register(folder)
-
-
-def launched(folder, name, count):
-    ranks.run(count, folder, "-m", "tests.torch.on_ranks", name, "{rendezvous}")
-    return [json.loads((folder / f"{name}-{rank}.json").read_text()) for rank in range(count)]
 
 
 @pytest.fixture(scope="module")
@@ -75,23 +71,28 @@ def test_every_rank_hears_of_a_mistake(two):
 def test_a_trainer_goes_from_two_ranks_to_one_with_the_losses_of_an_unbroken_run(
     two, folder, tmp_path, kind
 ):
-    options = {"use_cached": kind == "cached"}
+    options = {"use_cached": kind == "cached", "task_ids": True}
     lanes = None if kind == "cached" else 2
     unbroken = trainers.make(tmp_path / "unbroken", data=trainers.dataset(**options, lanes=lanes))
     unbroken.train()
     resumed = trainers.make(tmp_path / "resumed", data=trainers.dataset(**options))
     resumed.train(resume_from_checkpoint=str(folder / f"trainer-{kind}/checkpoint-3"))
 
-    for key, count in [("loss", 6), ("eval_loss", 3)]:
+    for key in LOSSES:
         expected = trainers.logged(unbroken, key)
-        assert len(expected) == count
+        assert len(expected) == (3 if key.startswith("eval") else 6)
         assert two[0][kind][key] == pytest.approx(expected, rel=1e-5)
         assert trainers.logged(resumed, key) == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_fully_sharded_model_has_the_same_losses(two):
-    for key in ("loss", "eval_loss"):
-        assert two[0]["fully sharded"][key] == pytest.approx(two[0]["cached"][key], rel=1e-5)
+@pytest.mark.parametrize("family", ["llama", "deepseek"])
+def test_a_fully_sharded_model_has_the_losses_of_one_process(two, tmp_path, family):
+    """DeepSeek's flat rows differ in length from rank to rank."""
+    alone = trainers.make(tmp_path, getattr(trainers, family)(), trainers.dataset(task_ids=True))
+    alone.train()
+    for key in LOSSES:
+        expected = trainers.logged(alone, key)
+        assert two[0][f"sharded {family}"][key] == pytest.approx(expected, rel=1e-5)
 
 
 def test_both_ranks_of_a_model_parallel_pair_get_the_same_rows(folder):
@@ -115,18 +116,26 @@ def test_pretraining_killed_on_four_ranks_goes_on_with_three_as_if_unbroken(fold
         "--init_method={rendezvous}",
     ]
 
-    def losses(printed):
+    def reports(printed):
         entries = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
-        return {entry["step"]: entry["loss"] for entry in entries}
+        return {entry["step"]: entry for entry in entries}
 
     with ranks.started(4, folder, *command, "--workdir=killed") as (processes, logs):
         ranks.wait_until(lambda: '"step": 6,' in (logs / "0.out").read_text(), processes, logs)
-    before = losses((logs / "0.out").read_text())
+    before = reports((logs / "0.out").read_text())
     (folder / "killed/checkpoints/000999999").mkdir()  # As a kill during a save leaves it.
 
     steps = f"--steps={max(before) + 6}"
-    after = losses(ranks.run(3, folder, *command, "--workdir=killed", steps)[0])
-    unbroken = losses(ranks.run(1, folder, *command, "--workdir=unbroken", steps)[0])
+    after = reports(ranks.run(3, folder, *command, "--workdir=killed", steps)[0])
+    unbroken = reports(ranks.run(1, folder, *command, "--workdir=unbroken", steps)[0])
     assert 5 <= min(after) <= max(before) + 1
-    assert before | after == pytest.approx(unbroken, rel=1e-5)
-    assert unbroken[max(unbroken)] < unbroken[1] - 1
+    assert (before | after).keys() == unbroken.keys()
+    for step, report in (before | after).items():
+        assert report == pytest.approx(unbroken[step], rel=1e-5)
+    assert unbroken[max(unbroken)]["loss"] < unbroken[1]["loss"] - 1
+
+    # Weighed by their labels, the tasks' losses make up the step's.
+    first_batch = lines.texts(lines.rows(lines.loader(use_cached=True, batch_size=24), 1))
+    weighed = [unbroken[1][f"loss/{line.split()[0]}"] * len(line) for line in first_batch]
+    mean = sum(weighed) / sum(map(len, first_batch))
+    assert mean == pytest.approx(unbroken[1]["loss"], rel=1e-5)

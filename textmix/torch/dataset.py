@@ -97,7 +97,7 @@ class Dataset(torch.utils.data.IterableDataset):
     def _compare_ranks(self) -> None:
         """Raises if the ranks disagree. Only a start or a restore makes them ask each other."""
         if self._group is not None and self._compared_restores != self.loader.restore_count:
-            ranks.run_states(self.loader, self._group)
+            ranks.run_states(self.loader.get_state(), self._group)
             self._compared_restores = self.loader.restore_count
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -120,7 +120,7 @@ class Dataset(torch.utils.data.IterableDataset):
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the last batch."""
         if self._group is not None:
-            whole_run = json.dumps(ranks.run_states(self.loader, self._group))
+            whole_run = json.dumps(ranks.run_states(self.loader.get_state(), self._group))
             return {_COMMON_KEY: whole_run, "finished": self._is_finished}
 
         # torch.distributed.checkpoint stores one copy of each key, and loads the keys that a new

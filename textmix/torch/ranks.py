@@ -74,12 +74,22 @@ def check_shards(loader: Loader, group: Any) -> None:
             )
 
 
-def run_states(loader: Loader, group: Any) -> list[dict[str, Any]]:
+def everyone() -> Any:
+    """Returns the group of all ranks, or None if the program runs alone."""
+    return torch.distributed.group.WORLD if is_distributed() else None
+
+
+def run_states(state: dict[str, Any], group: Any) -> list[dict[str, Any]]:
     """Returns states that cover every lane, the same on each rank. All ranks must call it.
 
     It raises on every rank if they are at different steps, or are not of one run.
+
+    Args:
+      state: That of this rank's loader.
+      group: The ranks. With None, this one is alone.
     """
-    state = loader.get_state()
+    if group is None:
+        return [state]
 
     # Ranks that run the same lanes have equal states, so only the first of them sends its own.
     checksums = _gathered(state["checksum"], group)

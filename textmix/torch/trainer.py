@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,21 +14,46 @@ from textmix.loader import saves
 from textmix.loader.loader import Loader
 from textmix.torch import ranks
 from textmix.torch.dataset import Dataset, as_tensors
-from textmix.torch.leaks import check_packing
-from textmix.torch.segments import model_inputs
+from textmix.torch.leaks import check_packing, needs_flat_rows
+from textmix.torch.segments import kept_positions, model_inputs
+from textmix.torch.task_losses import TaskLosses
 
 _STATE_FILE = "textmix_state.json"
+
+State = dict[str, Any]
+
+
+class _UpdateStart(NamedTuple):
+    """Where the loader was before it gave the batches of the update that follows `global_step`."""
+
+    global_step: int
+    state: State
+
+
+class _LastTraining(NamedTuple):
+    """Where a call of `train` found the loader, and where it left it."""
+
+    before: State
+    after: State
 
 
 class _Batches:
     """Stands for a `DataLoader`, which would draw from PyTorch's random state at each loop."""
 
-    def __init__(self, dataset: Dataset):
+    def __init__(self, dataset: Dataset, is_flat: Callable[[Loader], bool]):
         self.dataset = dataset
+        self._is_flat = is_flat
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for batch in self.dataset.loader:
-            yield model_inputs(as_tensors(batch))
+        flat = self._is_flat(self.dataset.loader)
+        for batch in map(as_tensors, self.dataset.loader):
+            inputs = model_inputs(batch, flat=flat)
+            if "task_ids" in batch:  # The step takes them out again, before it calls the model.
+                task_ids = batch["task_ids"]
+                if flat:
+                    task_ids = task_ids[kept_positions(batch["segment_ids"])].unsqueeze(0)
+                inputs["task_ids"] = task_ids
+            yield inputs
 
 
 def _packs(loader: Loader) -> bool:
@@ -46,8 +71,17 @@ class TrainerMixin:
     replaces the sizes in `TrainingArguments`, and an update takes `gradient_accumulation_steps`
     batches. Training ends at `max_steps`, or when the loader does. Each checkpoint holds the
     loader's state, and resumes on any number of ranks that divides the batch size.
+
+    If a loader has `task_ids=True`, the logs also have `loss/<task>` or `eval_loss/<task>`.
+
+    Attributes:
+      flat_rows: Whether the model gets `model_inputs(batch, flat=True)`. By default it does if it
+        takes packed examples in no other way.
     """
 
+    flat_rows: bool | None = None
+
+    model_wrapped: Any
     args: Any
     accelerator: Any
     state: Any
@@ -55,9 +89,12 @@ class TrainerMixin:
     train_dataset: Any
     eval_dataset: Any
 
-    _has_packed_rows = False
-    _is_packing_checked = False
+    _takes_flat_rows: bool | None = None  # Known once the model has passed the check of packing.
     _saved_step = 0
+    _update_start: _UpdateStart | None = None
+    _last_training: _LastTraining | None = None
+    # Those of the training's Dataset, or of one that is being evaluated.
+    _task_losses: TaskLosses | None = None
     # While a Dataset is evaluated: the sum of its losses times their weights, and of the weights.
     _evaluation_sums: torch.Tensor | None = None
 
@@ -89,11 +126,17 @@ class TrainerMixin:
             )
 
         layout = getattr(self.accelerator, "parallelism_config", None)
-        ranks_per_row = layout.cp_size * layout.sp_size if layout else 1
-        if ranks_per_row > 1 and _packs(dataset.loader):
+        if layout and layout.sp_size > 1:
             raise TextmixError(
-                "The Trainer's context and sequence parallelism are not given the segments' "
-                "bounds. Use CausalLMFeatureConverter(pack=False)."
+                "TrainerMixin does not support DeepSpeed's sequence parallelism, which would train "
+                "on a batch once for each of its ranks. Use context parallelism (cp_size), with "
+                "CausalLMFeatureConverter(pack=False)."
+            )
+        ranks_per_row = layout.cp_size if layout else 1
+        if ranks_per_row > 1 and (_packs(dataset.loader) or self.flat_rows):
+            raise TextmixError(
+                "The Trainer's context parallelism is not given the segments' bounds. Use "
+                "CausalLMFeatureConverter(pack=False), and no flat rows."
             )
 
         # The ranks that share a batch's rows are neighbours, in accelerate's meshes.
@@ -108,21 +151,31 @@ class TrainerMixin:
                 "or with that of the data-parallel group if ranks share the model."
             )
 
-        self._run_states(dataset.loader)
-        self._has_packed_rows |= _packs(dataset.loader)
-        return _Batches(dataset)
+        self._run_states(dataset.loader.get_state())
+        return _Batches(dataset, self._is_flat)
 
-    def _run_states(self, loader: Loader) -> list[dict[str, Any]]:
+    def _run_states(self, state: State) -> list[State]:
         """Returns the whole run's states, or raises if the ranks disagree."""
-        if self.args.world_size == 1:
-            return [loader.get_state()]
-        return ranks.run_states(loader, torch.distributed.group.WORLD)
+        return ranks.run_states(state, self._group)
 
-    def _check_packing_once(self, model: Any) -> None:
-        """A sharded model can only run once the Trainer has wrapped it, so this comes late."""
-        if self._has_packed_rows and not self._is_packing_checked:
-            check_packing(model)
-            self._is_packing_checked = True
+    @property
+    def _group(self) -> Any:
+        return ranks.everyone() if self.args.world_size > 1 else None
+
+    def _is_flat(self, loader: Loader) -> bool:
+        """Returns whether to flatten a loader's rows, or raises if the model would mix them up.
+
+        A sharded model can only run once the Trainer has wrapped it, so this waits for a batch.
+        """
+        if not _packs(loader) and not self.flat_rows:
+            return False
+        if self._takes_flat_rows is None:
+            if self.flat_rows is None:
+                self._takes_flat_rows = needs_flat_rows(self.model_wrapped)
+            else:
+                check_packing(self.model_wrapped, flat=self.flat_rows)
+                self._takes_flat_rows = self.flat_rows
+        return self._takes_flat_rows
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, Dataset):
@@ -136,16 +189,41 @@ class TrainerMixin:
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """As the Trainer's, but once the loader has ended, training ends as at `max_steps`."""
+        if not isinstance(self.train_dataset, Dataset):
+            return self._base.get_batch_samples(*args, **kwargs)
+
+        # A checkpoint may be written inside the update, as after SIGTERM, and must not skip it.
+        position = self.train_dataset.loader.get_state()
+        self._update_start = _UpdateStart(self.state.global_step, position)
+
         batches, label_count = self._base.get_batch_samples(*args, **kwargs)
-        if not batches and isinstance(self.train_dataset, Dataset):
+        if not batches:
             is_saved = self.state.global_step == self._saved_step
             self.control.should_save = self.args.save_strategy != "no" and not is_saved
             self.control.should_training_stop = True
         return batches, label_count
 
-    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        self._check_packing_once(model)
-        return self._base.training_step(model, *args, **kwargs)
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._task_losses is None:
+            return self._base.training_step(model, inputs, *args, **kwargs)
+        with self._task_losses.measuring(inputs) as inputs:
+            return self._base.training_step(model, inputs, *args, **kwargs)
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._task_losses is None or not self._task_losses.awaits_logits:
+            return self._base.compute_loss(model, inputs, return_outputs, *args, **kwargs)
+
+        loss, outputs = self._base.compute_loss(model, inputs, True, *args, **kwargs)
+        self._task_losses.take_logits(getattr(outputs, "logits", None))
+        return (loss, outputs) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        # Only the training loop's own entries are sure to come on every rank.
+        if self._task_losses is not None and logs.keys() >= {"loss", "learning_rate"}:
+            logs.update(self._task_losses.collect("loss", self._group, self.args.device))
+        self._base.log(logs, *args, **kwargs)
 
     def train(
         self,
@@ -155,17 +233,36 @@ class TrainerMixin:
         allow_changes: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """As `Trainer.train`. `ignore` and `allow_changes` are those of `Loader.set_state`."""
-        if isinstance(self.train_dataset, Dataset):
-            self.args.ignore_data_skip = True  # The loader's state replaces reading it all again.
-            checkpoint = resume_from_checkpoint
-            if checkpoint is True:
-                from transformers.trainer_utils import get_last_checkpoint
+        """As `Trainer.train`. `ignore` and `allow_changes` are those of `Loader.set_state`.
 
-                checkpoint = get_last_checkpoint(self.args.output_dir)
-            if checkpoint:
+        A further call trains on the same data again, unless the loader has been moved in between.
+        """
+        if not isinstance(self.train_dataset, Dataset):
+            return self._base.train(resume_from_checkpoint, *args, **kwargs)
+
+        loader = self.train_dataset.loader
+        if self._last_training and self._last_training.after == loader.get_state():
+            loader.set_state(self._last_training.before)
+        before = loader.get_state()
+
+        self.args.ignore_data_skip = True  # The loader's state replaces reading it all again.
+        self._saved_step = 0
+        self._task_losses = TaskLosses(loader)
+        try:
+            if checkpoint := self._checkpoint_folder(resume_from_checkpoint):
                 self._restore_loader(checkpoint, ignore, allow_changes)
-        return self._base.train(resume_from_checkpoint, *args, **kwargs)
+            return self._base.train(resume_from_checkpoint, *args, **kwargs)
+        finally:  # A search for hyperparameters ends a poor trial with an exception.
+            self._last_training = _LastTraining(before, loader.get_state())
+            self._update_start = None
+            self._task_losses = None
+
+    def _checkpoint_folder(self, resume_from_checkpoint: Any) -> Any:
+        if resume_from_checkpoint is not True:
+            return resume_from_checkpoint
+        from transformers.trainer_utils import get_last_checkpoint
+
+        return get_last_checkpoint(self.args.output_dir)
 
     def _restore_loader(
         self, checkpoint: str, ignore: Collection[str], allow_changes: bool
@@ -186,11 +283,17 @@ class TrainerMixin:
             raise TextmixError(f"{path} is damaged: {error}.") from None
         loader.set_state(states, ignore=ignore, allow_changes=allow_changes)
 
+    def _position_of_global_step(self) -> State:
+        """Returns the loader's state after the batches that the weights have learnt from."""
+        if self._update_start and self._update_start.global_step == self.state.global_step:
+            return self._update_start.state
+        return self.train_dataset.loader.get_state()
+
     def _save_checkpoint(self, model: Any, trial: Any, **kwargs: Any) -> None:
         # No callback would do: they run after older checkpoints are deleted, and a kill at that
         # moment would leave none with a loader's state.
         if isinstance(self.train_dataset, Dataset):
-            states = self._run_states(self.train_dataset.loader)
+            states = self._run_states(self._position_of_global_step())
             if self.args.should_save:
                 run_folder = self._base._get_output_dir(trial=trial)
                 path = os.path.join(run_folder, f"checkpoint-{self.state.global_step}", _STATE_FILE)
@@ -226,16 +329,16 @@ class TrainerMixin:
         return self._evaluation_batches(test_dataset)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._evaluation_sums is None:
+        if self._evaluation_sums is None or self._task_losses is None:
             return self._base.prediction_step(model, inputs, *args, **kwargs)
 
-        self._check_packing_once(model)
         # The weight is the number of labels by which the Trainer divides this loss.
         weight = self._base._get_num_items_in_batch([inputs], self.args.device)
         if weight is None:
             weight = (inputs["labels"] >= 0).sum().to(self.args.device)
 
-        loss, logits, labels = self._base.prediction_step(model, inputs, *args, **kwargs)
+        with self._task_losses.measuring(inputs) as inputs:
+            loss, logits, labels = self._base.prediction_step(model, inputs, *args, **kwargs)
         if loss is not None and weight > 0:
             self._evaluation_sums += torch.stack([loss * weight, weight.to(loss.dtype)])
         return loss, logits, labels
@@ -245,13 +348,17 @@ class TrainerMixin:
         if not isinstance(dataloader, _Batches):
             return self._base.evaluation_loop(dataloader, *args, **kwargs)
 
+        training_losses = self._task_losses
+        task_losses = self._task_losses = TaskLosses(dataloader.dataset.loader)
         self._evaluation_sums = torch.zeros(2, device=self.args.device)
         try:
             output = self._base.evaluation_loop(dataloader, *args, **kwargs)
             total_loss, total_weight = self.accelerator.reduce(self._evaluation_sums, "sum")
         finally:
             self._evaluation_sums = None
+            self._task_losses = training_losses
 
-        prefix = kwargs.get("metric_key_prefix", "eval")
-        output.metrics[f"{prefix}_loss"] = float(total_loss / total_weight)
+        key = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
+        output.metrics[key] = float(total_loss / total_weight)
+        output.metrics.update(task_losses.collect(key, self._group, self.args.device))
         return output
