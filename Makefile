@@ -53,8 +53,14 @@ $(VENV)/torch/.ready: pyproject.toml | $(BIN)/uv
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile torch==2.13.0
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable ".[huggingface]" \
-		accelerate hypothesis megatron-core==0.16.1 pytest pytest-xdist torchdata transformers \
-		trl==1.20.0
+		accelerate boto3 google-cloud-storage hypothesis megatron-core==0.16.1 pytest pytest-xdist \
+		torchdata transformers trl==1.20.0
+	@# OLMo-core and torchtitan, with only what they import. Their own requirements would bring
+	@# CUDA's compilers, and older versions of transformers, datasets and pyarrow.
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --no-deps \
+		ai2-olmo-core==3.0.0 bettermap cached-path dataclass-extensions \
+		torchtitan==0.4.0 attn-gym==0.0.17 grain==0.2.18 portpicker spmd_types==0.3.1 \
+		torch_checkpointing==0.1.1 torch_remat==0.2.2
 	touch $@
 
 $(VENV)/lowest/.ready: pyproject.toml | $(BIN)/uv

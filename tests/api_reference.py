@@ -48,7 +48,7 @@ def _members(kind, described):
         member = getattr(kind, name)
         documented = inspect.isroutine(member) or isinstance(member, property)
         summary = (inspect.getdoc(member) or "").split("\n\n")[0] if documented else ""
-        call = _signature(member) if inspect.isroutine(member) else ""
+        call = _signature(member) if inspect.isroutine(member) or name == "Config" else ""
         yield f"- `{name}{call}`" + (f": {' '.join(summary.split())}" if summary else "")
 
 
@@ -56,12 +56,18 @@ def _framework_modules():
     """Loads `textmix.torch` and `textmix.jax` with stand-ins for the optional frameworks."""
     torch = mock.MagicMock()
     torch.utils.data.IterableDataset = object
+    trainer = mock.MagicMock(
+        TextDataLoaderBase=object, BaseDataLoader=type("", (), {"Config": object})
+    )
+    trainers = ["olmo_core.data", "torchtitan.components.data", "torchtitan.components.data.loader"]
+    stand_ins = dict.fromkeys(trainers, trainer) | {"torch": torch, "jax": mock.MagicMock()}
+    names = ["torch", "torch.olmo_core", "torch.torchtitan", "jax"]
     importlib.import_module("textmix.loader.loader")  # What is first imported below is dropped.
     with (
-        mock.patch.dict(sys.modules, torch=torch, jax=mock.MagicMock()),
+        mock.patch.dict(sys.modules, stand_ins),
         mock.patch.dict(vars(sys.modules["textmix"])),
     ):
-        return [importlib.import_module(f"textmix.{name}") for name in ("torch", "jax")]
+        return [importlib.import_module(f"textmix.{name}") for name in names]
 
 
 def render():

@@ -12,7 +12,7 @@ from tests.test_docs import ROOT, samples
 from textmix import preprocessors
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TASKS, _, _, CHECKPOINTED, TRAINER = samples(ROOT / "docs/frameworks.md")
+TASKS, _, _, CHECKPOINTED, TRAINER, OLMO_CORE = samples(ROOT / "docs/frameworks.md")
 
 
 @pytest.fixture
@@ -84,6 +84,14 @@ def test_a_trainer_resumes_exactly(run_with_checks):
         print("equal")
     """
     assert run_with_checks(TRAINER, checks).endswith("equal\n")
+
+
+@pytest.mark.slow
+def test_olmo_core_trains_and_a_new_trainer_finds_its_position(run_with_checks):
+    pytest.importorskip("olmo_core")
+    again = OLMO_CORE.replace("Duration.steps(5)", "Duration.steps(6)")
+    checks = "print(loader.step, loader.restore_count)"
+    assert run_with_checks(OLMO_CORE + again, checks).endswith("6 1\n")
 
 
 def test_the_chat_tutorial_runs_without_tensorflow(chats, run_with_checks):
