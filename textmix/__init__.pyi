@@ -68,6 +68,8 @@ from .registry.registries import get_subtasks as get_subtasks
 from .registry.task import Task as Task
 from .registry.unimax import unimax_rates as unimax_rates
 from .schedule.options import Packing as Packing
+from .sources.arrow import ArrowDataSource as ArrowDataSource
+from .sources.arrow import Chunk as Chunk
 from .sources.base import DataSource as DataSource
 from .sources.csv import CsvDataSource as CsvDataSource
 from .sources.function import FileDataSource as FileDataSource

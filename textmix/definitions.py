@@ -1,39 +1,132 @@
-"""What the folders below `providers` may use of a `Task` and of a `Mixture`."""
+"""What the folders below `registry` know of a `Task` and of a `Mixture`, which derive from these.
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Protocol
+A registry may also hold a user's own provider, which is neither, and only gives a dataset.
+"""
 
-from textmix.preprocessors.pipeline import Preprocessor
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal
+
+from textmix import files
+from textmix.core.lazy import tf
+from textmix.core.providers import DatasetProviderBase
+from textmix.preprocessors.pipeline import Pipeline, Preprocessor
+from textmix.readers.exclusions import Exclusions
+from textmix.readers.splits import OpenSplit
 from textmix.sources.base import DataSource
-from textmix.vocabularies.feature import Feature
+
+Provider = DatasetProviderBase
+StageRates = dict[int, dict[Provider, float]]  # From each stage's point on, each member's rate.
 
 
-class ProviderDefinition(Hashable, Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def splits(self) -> Sequence[str]: ...
-    @property
-    def output_features(self) -> Mapping[str, Feature]: ...
+class TaskDefinition(DatasetProviderBase):
+    """See `Task`. `_cache_index` is that of the `CacheDatasetPlaceholder`, if it has one."""
 
-
-class TaskDefinition(ProviderDefinition, Protocol):
     _cache_index: int | None
 
     @property
+    @abc.abstractmethod
     def source(self) -> DataSource: ...
+
     @property
+    @abc.abstractmethod
     def version(self) -> str | None: ...
+
     @property
+    @abc.abstractmethod
     def id_field(self) -> str: ...
+
     @property
+    @abc.abstractmethod
+    def exclude(self) -> files.PathLike | Sequence[str] | None: ...
+
+    @property
+    @abc.abstractmethod
     def preprocessors(self) -> Sequence[Callable[..., Any]]: ...
+
     @property
+    @abc.abstractmethod
     def shuffle_buffer_size(self) -> int | None: ...
+
     @property
+    @abc.abstractmethod
     def supports_caching(self) -> bool: ...
+
     @property
+    @abc.abstractmethod
     def requires_caching(self) -> bool: ...
-    def _steps(
-        self, before_cache: bool, lengths: Mapping[str, Any] | None
-    ) -> list[Preprocessor]: ...
+
+    @property
+    @abc.abstractmethod
+    def cache_dir(self) -> str | None: ...
+
+    @abc.abstractmethod
+    def _exclusions(self) -> Exclusions:
+        """Reads the list of excluded documents as it is now."""
+
+    @abc.abstractmethod
+    def _steps(self, before_cache: bool, lengths: Mapping[str, Any] | None) -> list[Preprocessor]:
+        """Returns the preprocessors before the cache's mark, or those after it."""
+
+
+class MixtureDefinition(DatasetProviderBase):
+    """See `Mixture`.
+
+    Attributes:
+      _stages: From each stage's point on, each direct member with its rate or function.
+      _caps: The most epochs of each task that has a cap, here or in a sub-mixture.
+    """
+
+    _stages: dict[int, list[tuple[Provider, Any]]]
+    _caps: dict[str, int]
+    _rate_unit: Literal["examples", "tokens"]
+    _stop_on_empty: bool
+    _sample_fn: Callable[..., tf.data.Dataset]
+
+    @property
+    @abc.abstractmethod
+    def tasks(self) -> Sequence[Provider]: ...
+
+    @property
+    @abc.abstractmethod
+    def _samples_itself(self) -> bool:
+        """Whether a user's `sample_fn` mixes its members."""
+
+    @abc.abstractmethod
+    def _stage_rates(self, split: str, use_cached: bool) -> StageRates:
+        """Returns the rates of the members that have a split. It calls those that are functions."""
+
+    @abc.abstractmethod
+    def get_task_dataset(
+        self, task: Any, output_feature_keys: Collection[str], *args: Any, **kwargs: Any
+    ) -> tf.data.Dataset: ...
+
+
+def tasks_of(provider: Provider) -> Sequence[Provider]:
+    """Returns every task of a mixture, by name, or else the provider itself."""
+    return provider.tasks if isinstance(provider, MixtureDefinition) else [provider]
+
+
+def caps_of(provider: Provider) -> Mapping[str, int]:
+    return provider._caps if isinstance(provider, MixtureDefinition) else {}
+
+
+def label_of(provider: Provider, split: str) -> str:
+    """Returns how a message about a task or mixture starts."""
+    kind = "Mixture" if isinstance(provider, MixtureDefinition) else "Task"
+    return f"{kind} {provider.name!r}, split {split!r}: "
+
+
+def start_of(task: TaskDefinition, records: OpenSplit) -> Pipeline:
+    """Returns a task's pipeline before its preprocessors, on a split of its source or cache."""
+    pipeline = Pipeline.of(task.name, records)
+    if task.source._gives_ids:
+        return pipeline.with_schema(pipeline.schema.of_token_file())
+    return pipeline
+
+
+def source_pipeline(task: TaskDefinition, split: str) -> Pipeline:
+    """Opens a split of a task's source, and returns the pipeline before its preprocessors."""
+    return start_of(task, task.source._open_split(split))

@@ -20,8 +20,8 @@ from textmix.cache.build import tasks as build
 from textmix.cache.format import versions
 from textmix.cache.read import splits
 from textmix.core.blocks import DOCUMENT, PLACE
+from textmix.preprocessors.pipeline import Pipeline
 from textmix.readers import document_ids
-from textmix.readers.requests import ReadRequest
 
 RELEASED = pathlib.Path(__file__).parents[1] / "fixtures/released"
 
@@ -52,14 +52,13 @@ def contents(task, cache, version=None):
     """Returns each cached example's text and id, and the statistics."""
     textmix.set_global_cache_dirs([cache])
     split = splits.open_split(task, "train", version=version, judge=version is None)
-    request = ReadRequest("train", task=task.name).wanting(ids=task.id_field)
-    plan = split.pipeline(task, request).plan(request)
+    plan = Pipeline.of(task.name, split.open(task)).with_ids(task.id_field).one_pass()
     examples = []
     for block, _ in plan.open():
-        ids = [plan.locate(0, place).id for place in block.meta[:, PLACE]]
+        ids = [plan.locate(place).id for place in block.meta[:, PLACE]]
         assert document_ids.hashes(ids).tolist() == block.meta[:, DOCUMENT].tolist()
         examples += zip(map(BYTES.decode, block["targets"].to_pylist()), ids, strict=True)
-    return examples, split.stats, split.identity(2)
+    return examples, split.stats, split.identity()
 
 
 def test_only_the_jobs_of_one_file_of_100_run_again(tmp_path, cache):
@@ -146,9 +145,9 @@ def test_stated_ids_pass_through_filters_and_multiplying_steps(tmp_path, cache):
 def test_ids_are_unknown_after_a_step_that_needs_a_dataset(tmp_path, cache):
     task = text_task("t", tmp_path / "a.txt", "ab", before=[lambda dataset: dataset.take(1)])
     cache_task(task, cache)
-    pipeline = splits.open_split(task, "train").pipeline(task, ReadRequest("train"))
-    assert not pipeline.has_ids
-    assert pipeline.store.id_hashes(np.array([0])).tolist() == [0]
+    rows = splits.open_split(task, "train").open(task)
+    assert not rows.has_ids
+    assert rows.sample("t").store.id_hashes(np.array([0])).tolist() == [0]
 
 
 def test_every_version_stays_readable_until_it_is_pruned(tmp_path, cache):
@@ -191,7 +190,7 @@ def test_a_cache_of_format_2_knows_ids_only_if_it_holds_their_field():
     textmix.set_global_cache_dirs([RELEASED.parent / "cache_v2"])
     task = formats.register().tasks[1]
     split = splits.open_split(task, "train")
-    assert not split.pipeline(task, ReadRequest("train")).has_ids
+    assert not split.open(task).has_ids
     examples, *_ = contents(
         task.replace(id_field="targets_pretokenized"), RELEASED.parent / "cache_v2"
     )

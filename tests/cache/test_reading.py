@@ -14,7 +14,7 @@ from tests.fixtures import formats
 from tests.helpers import BYTES, firsts, range_task, read, text_task, texts, token_task
 from textmix import ShardInfo, TextmixError, cache_task, files, get_dataset, preprocessors
 from textmix.core import streams
-from textmix.order import windows as order
+from textmix.order import defaults, windows
 
 MARK = [textmix.CacheDatasetPlaceholder()]
 
@@ -42,11 +42,11 @@ def test_a_sorted_cache_is_shuffled_globally(cache):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group_bytes", [order.WINDOW_BYTES, 20_000])
+@pytest.mark.parametrize("group_bytes", [defaults.WINDOW_BYTES, 20_000])
 @pytest.mark.parametrize("hosts", [1, 3])
 def test_each_epoch_is_a_new_permutation_over_all_hosts(cache, monkeypatch, group_bytes, hosts):
-    monkeypatch.setattr(order, "WINDOW_BYTES", group_bytes)
-    monkeypatch.setattr(order, "TINY_BYTES", 0)
+    monkeypatch.setattr(defaults, "WINDOW_BYTES", group_bytes)
+    monkeypatch.setattr(windows, "TINY_BYTES", 0)
     task = range_task("t", 2, 9000, preprocessors=MARK)
     cache_task(task, cache, min_shards=7)
     options = {"use_cached": True, "num_epochs": 2}
@@ -63,9 +63,9 @@ def test_each_epoch_is_a_new_permutation_over_all_hosts(cache, monkeypatch, grou
     st.sampled_from([1, 4096, 4097, 65_537, 262_145]) | st.integers(1, 20_000), st.integers(0, 99)
 )
 def test_the_order_is_a_permutation_at_any_size(size, seed):
-    found = order.permuted(0, size, size, seed)
+    found = windows.permuted(0, size, size, seed)
     np.testing.assert_array_equal(np.sort(found), np.arange(size))
-    np.testing.assert_array_equal(order.permuted(size // 2, size, size, seed), found[size // 2 :])
+    np.testing.assert_array_equal(windows.permuted(size // 2, size, size, seed), found[size // 2 :])
 
 
 def test_steps_after_the_cache_still_run_and_see_every_feature(tmp_path, cache):
@@ -210,7 +210,7 @@ def loader_of(task, **options):
 
 @pytest.mark.slow
 def test_a_large_remote_cache_starts_after_one_window(store, monkeypatch):
-    monkeypatch.setattr(order, "WINDOW_BYTES", 128 << 10)
+    monkeypatch.setattr(defaults, "WINDOW_BYTES", 128 << 10)
     monkeypatch.setattr(streams, "BLOCK_BYTES", 32 << 10)
     fetched, read = [], files.read
     task = remote_cache(store, "t", 40_000)
@@ -221,7 +221,7 @@ def test_a_large_remote_cache_starts_after_one_window(store, monkeypatch):
 
 
 def test_a_cache_gives_the_same_batches_from_a_disk_and_from_a_store(store, cache, monkeypatch):
-    monkeypatch.setattr(order, "WINDOW_BYTES", 64 << 10)
+    monkeypatch.setattr(defaults, "WINDOW_BYTES", 64 << 10)
     task = remote_cache(store, "t", 3000)
     remote = [batch["targets"].tolist() for batch in loader_of(task, lanes=4, num_epochs=1)]
     cache_task(task, cache, min_shards=4)

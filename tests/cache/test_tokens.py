@@ -10,8 +10,7 @@ from tests.helpers import token_task
 from textmix import TextmixError, cache_task
 from textmix.cache.format import writer
 from textmix.cache.read import chunk_cache, splits
-from textmix.order import windows as order
-from textmix.readers.requests import ReadRequest
+from textmix.order import defaults, windows
 
 MARK = [textmix.CacheDatasetPlaceholder()]
 
@@ -21,7 +20,7 @@ def store_of(sequences, cache, shards):
     task = token_task("t", sequences, MARK)
     cache_task(task, cache, min_shards=shards, overwrite=True)
     textmix.set_global_cache_dirs([cache])
-    return splits.open_split(task, "train").pipeline(task, ReadRequest("train", task="t")).store
+    return splits.open_split(task, "train").open(task).sample("t").store
 
 
 def tokens_at(store, places):
@@ -38,8 +37,8 @@ def test_the_store_gives_any_rows_while_it_holds_few(
     tmp_path, store, monkeypatch, is_remote, seed, shards
 ):
     monkeypatch.setattr(writer, "_BATCH_BYTES", 2000)
-    monkeypatch.setattr(order, "WINDOW_BYTES", 1000)
-    monkeypatch.setattr(order, "TINY_BYTES", 0)
+    monkeypatch.setattr(defaults, "WINDOW_BYTES", 1000)
+    monkeypatch.setattr(windows, "TINY_BYTES", 0)
     monkeypatch.setattr(chunk_cache, "_MOST_MAPPED", 3)
     random = np.random.default_rng(seed)
     sequences = [random.integers(0, 70_000, size).tolist() for size in random.integers(0, 40, 200)]

@@ -19,7 +19,7 @@ from textmix import ShardInfo, TextmixError, cache_task, preprocessors
 from textmix.cache.format import versions
 from textmix.compiler import version_changes
 from textmix.loader import caches
-from textmix.order import windows as order
+from textmix.order import defaults, windows
 
 
 @pytest.fixture(autouse=True)
@@ -175,8 +175,8 @@ def test_a_task_that_was_spent_goes_on_with_the_added_files(tmp_path, cache):
 def test_unseen_documents_come_before_any_repeat_and_every_step_can_be_made_again(
     tmp_path_factory, monkeypatch, is_indexed, sizes, steps, block_rows
 ):
-    monkeypatch.setattr(order, "WINDOW_BYTES", 1000)
-    monkeypatch.setattr(order, "TINY_BYTES", 500)
+    monkeypatch.setattr(defaults, "WINDOW_BYTES", 1000)
+    monkeypatch.setattr(windows, "TINY_BYTES", 500)
     monkeypatch.setattr(version_changes, "_BLOCK_ROWS", block_rows)
     folder = tmp_path_factory.mktemp("run")
     textmix.set_global_cache_dirs([folder])

@@ -21,10 +21,13 @@ from tests.loader.numbered import global_rows, hosts, make, rows, saved
 from textmix import Mixture, Packing, ShardInfo, files
 from textmix import preprocessors as steps
 from textmix.core import streams
+from textmix.definitions import source_pipeline
 from textmix.files import storage
 from textmix.inspection.report import inspect
-from textmix.order import dealing
-from textmix.readers import splits
+from textmix.order import chunk_table, dealing, defaults
+from textmix.order.orders import LaneOrder
+from textmix.readers import chunked
+from textmix.readers.budgets import Budget
 
 
 @pytest.fixture
@@ -44,7 +47,7 @@ def fetched(monkeypatch):
 @pytest.fixture
 def large(monkeypatch):
     """Treats every split as one that no host can afford to read whole."""
-    monkeypatch.setattr(dealing, "SMALL_BYTES", 0)
+    monkeypatch.setattr(chunk_table, "SMALL_BYTES", 0)
 
 
 def write(folder, groups, ending=".gz"):
@@ -186,8 +189,8 @@ def test_any_files_and_lanes_give_exact_epochs_and_exact_resuming(
     with pytest.MonkeyPatch.context() as patch:
         for module in (storage, textmix.formats.lines):
             patch.setattr(module, "PIECE_BYTES", 32)
-        patch.setattr(dealing, "SMALL_BYTES", 0 if kind == "large" else 1 << 20)
-        patch.setattr(splits, "_LOADED_BYTES", (0, 0) if kind == "streamed" else (1 << 20,) * 2)
+        patch.setattr(chunk_table, "SMALL_BYTES", 0 if kind == "large" else 1 << 20)
+        patch.setattr(defaults, "_LOADED_RANGE", (0, 0) if kind == "streamed" else (1 << 20,) * 2)
         loaders = hosts(each, count, num_epochs=3, **options)
         first = global_rows(loaders, stop)
         states = list(map(saved, loaders))
@@ -257,10 +260,10 @@ def test_a_shuffle_mixes_at_least_its_buffer(tmp_path, large):
     each = task(write(tmp_path / "d", labelled(1, 20_000, 200), ""))
 
     def spread(size):
-        request = textmix.readers.requests.ReadRequest("train", True, share=1 / 1000)
-        plan = textmix.compiler.tasks.build(each, request.ordered(buffer=size)).plan
+        order = defaults.choose(seed=0, shuffle=True, share=1 / 1000, buffer=size)
+        plan = source_pipeline(each, "train").plan(LaneOrder(order, "t"), Budget(1 / 1000))
         block = streams.Cursor(plan.open).take(500)
-        return len(set(block.meta[:, textmix.core.blocks.PLACE] >> splits.RECORD_BITS))
+        return len(set(block.meta[:, textmix.core.blocks.PLACE] >> chunked.RECORD_BITS))
 
     assert spread(1) == 1 and spread(1_000_000) == 16
 

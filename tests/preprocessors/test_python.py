@@ -103,7 +103,7 @@ def test_an_exception_names_the_line_and_keeps_the_traceback(task_of, bad):
     task = task_of([{"n": n} for n in range(1, 400)], map_python(invert))
     message = rf"Task 'python'.*data, (line|row) {bad}: step 'invert' failed: ZeroDivisionError"
     with pytest.raises(TextmixError, match=message) as caught:
-        list(task._plan(textmix.readers.requests.ReadRequest("train")).open())
+        list(task.get_dataset(shuffle=False).textmix_plan.open())
     causes = [caught.value]
     while causes[-1].__cause__:
         causes.append(causes[-1].__cause__)

@@ -7,12 +7,11 @@ from hypothesis import strategies as st
 
 import textmix
 from textmix import TextmixError
-from textmix.readers.requests import ReadRequest
 from textmix.service import graphs
 
 
 def lines_in_graph(source):
-    graph = graphs.graph_of(source, ReadRequest("train"))(0)
+    graph = graphs.graph_of(source, "train")(0)
     records = graph.records(tf.constant(0, tf.int64))
     return list((records.map(graph.decode) if graph.decode else records).as_numpy_iterator())
 

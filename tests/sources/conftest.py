@@ -11,8 +11,9 @@ from textmix import files, formats, readers, sources
 from textmix.core import specs
 from textmix.core.blocks import Count, totals
 from textmix.core.shards import WHOLE
+from textmix.order import defaults
 from textmix.readers import epochs
-from textmix.readers.requests import ReadRequest
+from textmix.readers.budgets import Budget
 
 
 def _texts(value):
@@ -24,8 +25,8 @@ def _texts(value):
 
 
 def _blocks(source, split="train", shard=WHOLE, shuffle=False, seed=0):
-    request = ReadRequest(split, shuffle, seed, shard)
-    plan = epochs.shuffled(source._epochs(request), request)(0)
+    lane = defaults.one_pass(shuffle=shuffle, seed=seed, shard=shard)
+    plan = epochs.shuffled(source._open_split(split, shard=shard).epochs(lane, Budget())).plan(0)
     for block, _ in plan.open():
         assert block.data.type == specs.empty(plan.schema.spec).type
         yield block

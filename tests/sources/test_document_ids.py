@@ -13,8 +13,9 @@ from textmix.core import columns
 from textmix.core.blocks import DOCUMENT, PLACE
 from textmix.core.projection import RECORD, Projection
 from textmix.formats import id_fields
+from textmix.order import defaults
 from textmix.readers import document_ids, epochs
-from textmix.readers.requests import ReadRequest
+from textmix.readers.budgets import Budget
 from textmix.sources import names
 
 ONLY_TEXT = Projection(read=frozenset({("text",)}))
@@ -27,8 +28,9 @@ def write_jsonl(path, records):
 
 
 def blocks_of(source, id_field, **options):
-    request = ReadRequest("train", task="t", **options).wanting(ids=id_field, demand=ONLY_TEXT)
-    plan = epochs.shuffled(source._epochs(request), request)(0)
+    split = source._open_split("train").projected(ONLY_TEXT)
+    split = split.with_ids(id_field) if id_field else split
+    plan = epochs.shuffled(split.epochs(defaults.one_pass("t", **options), Budget())).plan(0)
     return plan, [block for block, _ in plan.open()]
 
 
@@ -36,7 +38,7 @@ def ids_of(source, id_field="id", **options):
     """Returns each record's id, after checking it against its hash."""
     plan, blocks = blocks_of(source, id_field, **options)
     meta = np.concatenate([block.meta for block in blocks])
-    ids = [plan.locate(0, place).id for place in meta[:, PLACE]]
+    ids = [plan.locate(place).id for place in meta[:, PLACE]]
     assert document_ids.hashes(ids).tolist() == meta[:, DOCUMENT].tolist()
     return ids
 

@@ -14,8 +14,10 @@ from array_record.python.array_record_module import ArrayRecordWriter
 
 import textmix
 from textmix import ShardInfo
+from textmix.order import defaults
+from textmix.order.orders import LaneOrder
 from textmix.readers import epochs
-from textmix.readers.requests import ReadRequest
+from textmix.readers.budgets import Budget
 
 TEXT = {"text": tf.io.FixedLenFeature([], tf.string)}
 
@@ -112,19 +114,21 @@ def test_one_file_of_many_chunks_is_sharded_evenly(numbered, read):
 
 
 @pytest.mark.slow
+def shuffled_epoch(source, share):
+    lane = LaneOrder(defaults.choose(seed=1, shuffle=True, share=share), "")
+    return epochs.shuffled(source._open_split("train").epochs(lane, Budget(share))).plan(0)
+
+
 def test_a_sorted_file_is_mixed_from_the_first_example_on(numbered):
     """The pool holds a tenth of the file, so only reading its chunks out of order can pass."""
-    request = ReadRequest("train", shuffle=True, seed=1, share=1 / 32)
-    plan = epochs.shuffled(numbered(5000, width=4000)._epochs(request), request)(0)
+    plan = shuffled_epoch(numbered(5000, width=4000), share=1 / 32)
     block, _ = next(plan.open())
     first = numbers(block.data.to_pylist()[:200])
     assert max(first) - min(first) > 2500
 
 
 def test_reading_resumes_after_any_block(numbered):
-    request = ReadRequest("train", shuffle=True, seed=1, share=1 / 256)
-    source = numbered(2000, 1000, width=400)
-    plan = epochs.shuffled(source._epochs(request), request)(0)
+    plan = shuffled_epoch(numbered(2000, 1000, width=400), share=1 / 256)
     whole = [(numbers(block.data.to_pylist()), state) for block, state in plan.open()]
     assert len(whole) > 2
     for index, (_, state) in enumerate(whole):

@@ -65,6 +65,8 @@ def stamp(file: files.File) -> str:
 
 def content(file: files.File) -> str:
     """Returns a digest of all of a file's bytes."""
+    if isinstance(file, files.DescribedFile):
+        return short_digest(repr((file.size, file.version)))
 
     def read() -> str:
         total = hashlib.sha256()
@@ -139,12 +141,13 @@ def quick_digest(
       budget_bytes: How much may be read.
       listing: The source's listing of the split, if the caller has made it already.
     """
-    found, reader = (listing.files, listing.identity) if listing else source._contents(split)
+    found, reader = source._contents(split, listing)
 
     def sample(part: _Range) -> str:
         return hashlib.sha256(files.read(*part)).hexdigest()
 
-    ranges = _sampled_ranges(found, budget_bytes)
+    readable = [file for file in found if not isinstance(file, files.DescribedFile)]
+    ranges = _sampled_ranges(readable, budget_bytes)
     samples = files.map_requests(sample, ranges, [file.path for file, _, _ in ranges])
     parts = [reader, [file.size for file in found], samples]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

@@ -79,7 +79,7 @@ def _prune(tasks: Sequence[Task], cache_dir: str) -> None:
 
 def run(values: flags.FlagValues) -> None:
     names = choosing.task_names(providers.TASKS, values.tasks, values.excluded_tasks)
-    tasks = [providers.TASKS[name] for name in names]
+    tasks = [task for task in map(providers.find, names) if isinstance(task, Task)]
     if values.prune:
         if values.job is not None or values.overwrite or values.pipeline_options:
             raise TextmixError("--prune builds nothing. Run it as a command of its own.")

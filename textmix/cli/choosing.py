@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from absl import flags
 
@@ -10,9 +9,10 @@ from textmix.converters.base import FeatureConverter
 from textmix.converters.naming import converter_named, packing_named
 from textmix.core import providers
 from textmix.core.errors import TextmixError, choices
+from textmix.definitions import Provider, TaskDefinition, tasks_of
 
 
-def provider(values: flags.FlagValues) -> Any:
+def provider(values: flags.FlagValues) -> Provider:
     """Returns the one task or mixture that `--tasks` names, or else the only one on top."""
     if len(values.tasks) == 1:
         return providers.find(values.tasks[0])
@@ -23,6 +23,16 @@ def provider(values: flags.FlagValues) -> Any:
     return next(iter(known.values()))
 
 
+def tasks(provider: Provider) -> list[TaskDefinition]:
+    """Returns a provider's tasks, for a command that needs their sources and steps."""
+    defined = []
+    for task in tasks_of(provider):
+        if not isinstance(task, TaskDefinition):
+            raise TextmixError(f"{task.name!r} is no textmix.Task, so its source is unknown.")
+        defined.append(task)
+    return defined
+
+
 def converter(values: flags.FlagValues, features: Collection[str]) -> FeatureConverter | None:
     """Returns the converter that `--feature_converter` and its options describe."""
     pack = packing_named(values.packing, values.overflow)
@@ -31,7 +41,7 @@ def converter(values: flags.FlagValues, features: Collection[str]) -> FeatureCon
 
 def _matches(pattern: str, names: Collection[str]) -> set[str]:
     if pattern in providers.MIXTURES:
-        return {task.name for task in providers.MIXTURES[pattern].tasks}
+        return {task.name for task in tasks_of(providers.MIXTURES[pattern])}
     try:
         return {pattern} if pattern in names else set(filter(re.compile(pattern).fullmatch, names))
     except re.error as error:

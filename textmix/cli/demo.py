@@ -11,8 +11,8 @@ from absl import flags, logging
 
 from textmix.cli.show import print_row
 from textmix.converters.encoder import EncDecFeatureConverter
-from textmix.core import providers
 from textmix.registry.batches import get_dataset
+from textmix.registry.registries import MixtureRegistry
 
 _SECONDS = 2
 
@@ -20,7 +20,7 @@ _SECONDS = 2
 def run(values: flags.FlagValues) -> None:
     logging.set_verbosity(logging.ERROR)
     lengths = importlib.import_module("textmix_tasks.demo").SEQUENCE_LENGTH
-    mixture = providers.find("demo_mix")
+    mixture = MixtureRegistry.get("demo_mix")
     print("demo_mix: Python's own documentation, mixed by characters", flush=True)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         rates = mixture.rate_per_task_name  # TFDS prepares the data, and talks about it.

@@ -18,15 +18,17 @@ from absl import flags, logging
 
 from textmix import files, tfdata
 from textmix.cli import choosing
-from textmix.compiler import provider_plan
+from textmix.compiler import arguments
+from textmix.compiler.arguments import DatasetArguments
+from textmix.compiler.tasks import Outputs, Trimming
 from textmix.converters.naming import parse_lengths
 from textmix.core import columns, specs
 from textmix.core.errors import TextmixError
 from textmix.core.lazy import tf
 from textmix.core.reports import Reporter
+from textmix.definitions import Provider
 from textmix.formats import writers
 from textmix.readers.plans import Plan
-from textmix.readers.requests import ReadRequest, read_request
 from textmix.registry import batches
 
 _ENDINGS = {"tfrecord": "tfrecord", "parquet": "parquet", "megatron": "idx", "npy": "npy"}
@@ -48,22 +50,20 @@ class _TFRecordWriter(writers.Writer):
         self._out.close()
 
 
-def _rows(provider: Any, request: ReadRequest, values: flags.FlagValues) -> _Export:
-    if (lengths := request.sequence_length) is None:
+def _rows(provider: Provider, given: DatasetArguments, values: flags.FlagValues) -> _Export:
+    if (lengths := given.sequence_length) is None:
         raise TextmixError("Rows need lengths. Pass --sequence_length, such as targets=512.")
-    plan = batches.rows_plan(provider, request, choosing.converter(values, lengths))
+    plan = batches.rows_plan(provider, given, choosing.converter(values, lengths))
     if values.format == "tfrecord":
         return plan, functools.partial(_TFRecordWriter, spec=plan.schema.spec), {}
     kind, size = specs.empty(plan.schema.spec).type, min(_HELD_BYTES // values.num_shards, 16 << 20)
     return plan, functools.partial(writers.ParquetWriter, kind=kind, group_bytes=size), {}
 
 
-def _documents(provider: Any, request: ReadRequest, values: flags.FlagValues) -> _Export:
+def _documents(provider: Provider, given: DatasetArguments, values: flags.FlagValues) -> _Export:
     if choosing.converter(values, ()):
         raise TextmixError(f"--format={values.format} holds whole documents. Drop the converter.")
-    plan = provider_plan.plan_for(
-        provider, request.wanting(trims=False, keep_overlong=True, keep=())
-    )
+    plan = batches.examples_plan(provider, given, Outputs(given.sequence_length, (), Trimming.NONE))
     found = {key: provider.output_features[key] for key in plan.schema.spec}
     feature, *others = found.values()
     if others or feature.rank != 1 or not plan.schema.spec[min(found)].dtype.is_integer:
@@ -107,10 +107,16 @@ def run(values: flags.FlagValues) -> None:
     folder, split, count = values.output_dir, quote(values.split, safe=""), values.num_shards
     if old := files.list_files(files.join(glob.escape(folder), f"*.{_ENDINGS[values.format]}*")):
         raise TextmixError(f"{old[0]} exists, and readers would mix it in. Use an empty folder.")
-    options = {"shuffle": values.shuffle, "use_cached": values.use_cached}
-    request = read_request(values.split, lengths, values.seed, None, values.num_epochs, **options)
+    given = arguments.checked(
+        values.split,
+        lengths,
+        shuffle=values.shuffle,
+        seed=values.seed,
+        num_epochs=values.num_epochs,
+        use_cached=values.use_cached,
+    )
     unit = "documents" if values.format in _DOCUMENT_WRITERS else "rows"
-    plan, writer, details = (_rows if unit == "rows" else _documents)(provider, request, values)
+    plan, writer, details = (_rows if unit == "rows" else _documents)(provider, given, values)
     beside = None if files.is_remote(folder) else Path(files.locate(folder)[1])
     if beside:
         beside.mkdir(parents=True, exist_ok=True)

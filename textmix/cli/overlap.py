@@ -11,22 +11,24 @@ from absl import flags
 from textmix import files
 from textmix.cli import choosing
 from textmix.core import providers
+from textmix.definitions import Provider, TaskDefinition, tasks_of
 from textmix.inspection import overlap
 from textmix.inspection.text import printable
 
 
-def _tasks(patterns: list[str]) -> list[Any]:
+def _tasks(patterns: list[str]) -> list[TaskDefinition]:
     """Returns the tasks with these names, and those of the mixtures with these names."""
     members = {
         task.name: task
         for each in providers.MIXTURES.keys() & patterns
-        for task in providers.find(each).tasks
+        for task in tasks_of(providers.find(each))
     }
     known = providers.TASKS | members
-    return [known[name] for name in choosing.task_names(known, patterns, [])]
+    names = choosing.task_names(known, patterns, [])
+    return [task for name in names for task in choosing.tasks(known[name])]
 
 
-def _held_out_splits(task: Any) -> list[str]:
+def _held_out_splits(task: Provider) -> list[str]:
     return [split for split in task.splits if split != "train"] or list(task.splits)
 
 

@@ -8,15 +8,15 @@ import numpy as np
 from absl import flags
 
 from textmix.cli import choosing
-from textmix.compiler import provider_plan
+from textmix.compiler import arguments
+from textmix.compiler.tasks import Outputs
 from textmix.converters.naming import parse_lengths
 from textmix.core import specs
 from textmix.inspection import drawing
 from textmix.inspection.text import decoded, printable
 from textmix.preprocessors.roles import Features
 from textmix.readers.plans import Plan
-from textmix.readers.requests import read_request
-from textmix.registry.batches import rows_plan
+from textmix.registry.batches import examples_plan, rows_plan
 
 _DEFAULT_LENGTH = 128
 
@@ -62,14 +62,19 @@ def run(values: flags.FlagValues) -> None:
     if lengths is None:
         lengths = {k: _DEFAULT_LENGTH for k, f in features.items() if f.rank and not f.aligned_with}
         print(f"Lengths: {lengths}. Set them with --sequence_length.")
-    options = {"shuffle": values.shuffle, "use_cached": values.use_cached}
-    request = read_request(values.split, lengths, values.seed, None, 1, **options)
-    examples = _examples(provider_plan.plan_for(provider, request))
+    given = arguments.checked(
+        values.split,
+        lengths,
+        shuffle=values.shuffle,
+        seed=values.seed,
+        use_cached=values.use_cached,
+    )
+    examples = _examples(examples_plan(provider, given, Outputs(lengths)))
     for number, example in enumerate(itertools.islice(examples, values.examples), 1):
         print(f"Example {number}")
         _print_example(example, features)
     if all(feature.rank for feature in features.values()):
-        plan = rows_plan(provider, request, choosing.converter(values, lengths))
+        plan = rows_plan(provider, given, choosing.converter(values, lengths))
         if (row := next(_examples(plan), None)) is None:
             print(f"{provider.name} has no examples in the split {values.split!r}.")
         else:

@@ -7,11 +7,9 @@ from typing import Any
 from absl import flags, logging
 
 import textmix
-from textmix.core import providers
 from textmix.core.errors import TextmixError
-from textmix.core.streams import STATE_VERSION
 from textmix.inspection.text import printable
-from textmix.loader import saves
+from textmix.loader import saves, states
 from textmix.loader.loader import Loader
 from textmix.loader.tracing import Segment
 from textmix.schedule.options import Packing
@@ -36,13 +34,13 @@ def _converter(described: Mapping[str, Any] | None) -> Any:
 
 def _loader(state: Mapping[str, Any]) -> Loader:
     """Returns a loader of all the lanes of the run that saved a state."""
-    if state["format_version"] < STATE_VERSION:
+    if state["format_version"] < states.FIRST_LOGGED_FORMAT:
         raise TextmixError(
             "An earlier textmix saved this run, and this one cannot make its batches again."
         )
     declared = state["declared"]
     return Loader(
-        providers.find(declared["name"]),
+        declared["name"],
         sequence_length=declared["sequence_length"],
         batch_size=declared["batch_size"],
         feature_converter=_converter(state["settings"]["feature_converter"]),

@@ -1,7 +1,6 @@
 """`textmix train-vocab`."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 from absl import flags
@@ -11,26 +10,23 @@ from textmix.cli import choosing
 from textmix.core import columns, providers
 from textmix.core.errors import TextmixError
 from textmix.core.functions import unwrapped
-from textmix.preprocessors.pipeline import Pipeline
-from textmix.readers.requests import ReadRequest
+from textmix.definitions import TaskDefinition, source_pipeline
 from textmix.registry import statistics
+from textmix.registry.mixture import Mixture
 from textmix.vocabularies.sentencepiece.training import train_sentencepiece
 
 
-def _texts(task: Any, count: int, values: flags.FlagValues) -> Iterator[bytes]:
+def _texts(task: TaskDefinition, count: int, values: flags.FlagValues) -> Iterator[bytes]:
     """Yields the text of a random sample, from before the first step that needs a vocabulary."""
-    request, features = (
-        ReadRequest(values.split, True, values.seed, task=task.name),
-        task.output_features,
-    )
-    pipeline = Pipeline.of(task.source._epochs, request)
+    features = task.output_features
+    pipeline = source_pipeline(task, values.split)
     for step in [*task._steps(True, None), *task._steps(False, None)]:
         if unwrapped(step.function) in statistics.TOKENIZERS:
             break
-        pipeline = pipeline.apply(step, request)
+        pipeline = pipeline.apply([step], values.seed)
     if not (keys := [key for key in characters.texts(pipeline.schema) if key in features]):
-        raise TextmixError(f"{request.label}none of {list(features)} is text before tokenize.")
-    for block, _ in pipeline.plan(request).open():
+        raise TextmixError(f"{pipeline.label}none of {list(features)} is text before tokenize.")
+    for block, _ in pipeline.one_pass(shuffle=True, seed=values.seed).open():
         for key in keys:
             column = block[key].slice(0, count)
             while pa.types.is_large_list(column.type):
@@ -44,8 +40,8 @@ def run(values: flags.FlagValues) -> None:
     """Each task of a mixture gives its share of the sample, or all that it has."""
     provider = choosing.provider(values)
     providers.check_split(provider, values.split)
-    tasks = [task for task in getattr(provider, "tasks", [provider]) if values.split in task.splits]
-    rates = getattr(provider, "rate_per_task_name", {provider.name: 1.0})
+    tasks = [task for task in choosing.tasks(provider) if values.split in task.splits]
+    rates = provider.rate_per_task_name if isinstance(provider, Mixture) else {provider.name: 1.0}
     total = sum(rates[task.name] for task in tasks) or 1.0
     counts = {task: round(values.max_examples * rates[task.name] / total) for task in tasks}
     texts = [text for task in tasks if counts[task] for text in _texts(task, counts[task], values)]

@@ -15,10 +15,10 @@ from textmix.core.functions import is_defined_in, unbound_parameters, unwrapped
 from textmix.core.projection import FieldUse
 from textmix.core.spans import Spans
 from textmix.core.steps import Step
+from textmix.definitions import MixtureDefinition, Provider, TaskDefinition
 from textmix.preprocessors import bos, eos, fields
 from textmix.preprocessors.pipeline import Pipeline
 from textmix.preprocessors.roles import Features
-from textmix.readers.requests import ReadRequest
 from textmix.vocabularies.feature import Feature
 
 
@@ -37,11 +37,11 @@ def check_features(features: Any) -> None:
             raise TextmixError(f"{key!r} is aligned with {feature.aligned_with!r}. {hint}")
 
 
-def _may_read_any_length(provider: Any) -> bool:
+def _may_read_any_length(provider: Provider) -> bool:
     """Returns whether a user's code or a converter is given the lengths."""
-    if hasattr(provider, "tasks"):
+    if isinstance(provider, MixtureDefinition):
         return any(map(_may_read_any_length, provider.tasks))
-    if not hasattr(provider, "preprocess_postcache"):
+    if not isinstance(provider, TaskDefinition):
         return False
     steps = [s for s in provider.preprocessors if "sequence_length" in unbound_parameters(s)]
     return providers.is_overridden(provider, "preprocess_postcache") or any(
@@ -50,7 +50,7 @@ def _may_read_any_length(provider: Any) -> bool:
     )
 
 
-def check_lengths(provider: Any, lengths: trimming.Lengths | None) -> None:
+def check_lengths(provider: Provider, lengths: trimming.Lengths | None) -> None:
     """Refuses a mistyped name. It may be spare if each feature has a length or a step reads it."""
     features = provider.output_features
     lacking = any(k not in (lengths or {}) and not f.aligned_with for k, f in features.items())
@@ -87,7 +87,7 @@ def check_outputs(pipeline: Pipeline, features: Features) -> None:
             )
 
 
-def check_bos(pipeline: Pipeline, features: Features, request: ReadRequest) -> list[Step]:
+def check_bos(pipeline: Pipeline, features: Features) -> list[Step]:
     """Returns a step that warns of examples without their BOS, if no step prepends it."""
     keys = bos.started_features(pipeline.schema, features)
     if not keys or any(step.name == bos.PREPEND_BOS for step in pipeline.transforms):
@@ -96,7 +96,7 @@ def check_bos(pipeline: Pipeline, features: Features, request: ReadRequest) -> l
     def run(block: Block) -> Block:
         for key in keys:
             if bos.is_lacking(block[key], features[key].vocabulary.bos_id).all():
-                logging.log_first_n(logging.WARNING, message, 1, request.label, key)
+                logging.log_first_n(logging.WARNING, message, 1, pipeline.label, key)
         return block
 
     message = "%s%r has add_bos=True, but lacks BOS. Add preprocessors.append_eos_after_trim."
@@ -109,7 +109,7 @@ def lacks_eos(block: Block, key: str, ending: eos.Ending) -> bool:
     return 2 * int(np.count_nonzero(ending.found_in(block[key]))) < filled
 
 
-def eos_warning(pipeline: Pipeline, features: Features, request: ReadRequest) -> list[Step]:
+def eos_warning(pipeline: Pipeline, features: Features, warns: bool) -> list[Step]:
     """Returns a step that warns once if the data lacks EOS, which a user's step may have added."""
     if any(step.name == eos.APPEND_EOS for step in pipeline.transforms):
         return []
@@ -123,14 +123,14 @@ def eos_warning(pipeline: Pipeline, features: Features, request: ReadRequest) ->
         for key, eos_id in ids.items()
         if eos_id is not None
     }
-    calls = request.once((request.task, "EOS"), itertools.count)
+    calls = itertools.count(0 if warns else 1)
 
     def warn(keys: list[str]) -> None:
         if keys:
             logging.warning(
                 "%s%s has add_eos=True, but no step appends EOS. Add "
                 "textmix.preprocessors.append_eos_after_trim after tokenize, or set add_eos=False.",
-                request.label,
+                pipeline.label,
                 " and ".join(map(repr, keys)),
             )
 

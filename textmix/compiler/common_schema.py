@@ -11,6 +11,7 @@ from textmix.core.blocks import Block
 from textmix.core.dtypes import DType, dtype_of
 from textmix.core.errors import TextmixError
 from textmix.core.steps import Schema, Step, select
+from textmix.definitions import Provider
 from textmix.preprocessors import roles
 
 
@@ -20,8 +21,8 @@ def selection(schema: Schema, keys: Collection[str]) -> list[Step]:
     return [select(schema, kept)] if len(kept) < len(schema.spec) else []
 
 
-def check_compatible(members: Sequence[Any]) -> None:
-    first_with: dict[str, Any] = {}
+def check_compatible(members: Sequence[Provider]) -> None:
+    first_with: dict[str, Provider] = {}
     for member in members:
         for key, feature in member.output_features.items():
             first = first_with.setdefault(key, member)

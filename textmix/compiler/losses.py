@@ -9,7 +9,6 @@ from textmix.core import columns
 from textmix.core.blocks import Block, Count
 from textmix.core.steps import Schema, Step
 from textmix.preprocessors import roles
-from textmix.readers.requests import ReadRequest
 
 
 def _masks(schema: Schema) -> list[str]:
@@ -27,11 +26,11 @@ def without_loss(block: Block, schema: Schema) -> np.ndarray:
     return is_lossless
 
 
-def counting_steps(schema: Schema, request: ReadRequest) -> list[Step]:
+def counting_steps(schema: Schema, label: str) -> list[Step]:
     """Returns the step that tallies such examples, and logs the first."""
     if not _masks(schema):
         return []
-    calls = request.once((request.task, "loss"), itertools.count)
+    calls = itertools.count()
 
     def run(block: Block) -> Block:
         is_lossless = without_loss(block, schema)
@@ -40,7 +39,7 @@ def counting_steps(schema: Schema, request: ReadRequest) -> list[Step]:
                 "%s%d of %d examples have no loss, as when a prompt is longer than the row. Raise "
                 "the length, or filter them out. Loader.stats() counts them, as dropped if they "
                 "were cut.",
-                request.label,
+                label,
                 is_lossless.sum(),
                 len(block),
             )

@@ -12,36 +12,35 @@ A place says which plan gave its example: the bits from `_PLACE_BITS` on are 0 f
 version, 2n - 1 for what version n added, and 2n for all of version n.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from textmix.cache.read import tokens
-from textmix.core import blocks, seeds, streams
+from textmix.cache.read.splits import CacheVersion
+from textmix.compiler.task_leaves import TaskLeaf
+from textmix.core import blocks
 from textmix.core.blocks import EPOCH, PLACE, Block, Count
-from textmix.core.errors import TextmixError
+from textmix.core.errors import TextmixError, task_label
+from textmix.core.shards import ShardInfo
 from textmix.core.streams import Cursor, State, Stream
-from textmix.readers.indexed import Index
+from textmix.engine.leaves import Leaf
+from textmix.fingerprints.tasks import Fingerprints
+from textmix.order.orders import Order
+from textmix.readers.chunks import Location
 from textmix.readers.plans import Plan
-from textmix.readers.requests import Pin, ReadRequest
 from textmix.readers.stores import Located, TokenStore
 
 _PLACE_BITS = 44
 _BLOCK_ROWS = 1024
 
-
-class Built(Protocol):
-    """A `TaskPlan`."""
-
-    @property
-    def plan(self) -> Plan: ...
-    @property
-    def index(self) -> Index | None: ...
-    @property
-    def size(self) -> Callable[[], int | None]: ...
+# Makes the leaf of one version, from an order and a last epoch.
+LeafMaker = Callable[[CacheVersion, Order, int | None], TaskLeaf]
 
 
 def joining(state: State, replayed: int, drawn: int, epoch: int) -> State:
@@ -80,69 +79,19 @@ def _merged(old: Cursor, added: Cursor, from_added: np.ndarray) -> Block | None:
     return blocks.concatenate(parts, np.argsort(np.concatenate(turns)))
 
 
-class _Versions:
-    """The plans of a task's versions, for one lane. Each is made when it is first needed."""
-
-    def __init__(self, build: Callable[[ReadRequest], Built], request: ReadRequest, task: str):
-        self._build = build
-        self._request = request
-        self._task = task
-        self._pins: Sequence[Pin] = (request.caches or {})[task]
-        self._in_use: dict[int, Built] = {}
-        self.joins = len(self._pins) - 1
-        self.lanes = request.shard.num_shards
-        self.last_epoch = request.last_epoch
-        self.built = functools.cache(self._made)
-
-    def _made(self, slot: int, epochs: int | None) -> Built:
-        number = (slot + 1) // 2
-        pin = self._pins[number]
-        request = dataclasses.replace(self._request, max_epochs=epochs)
-        if slot:  # Otherwise each version's first epoch would have the same draws.
-            request = dataclasses.replace(request, seed=seeds.derive(request.seed, "version", slot))
-            request = request.ordered(version=streams.ORDER_VERSION.get())
-        if slot % 2:
-            pin = pin._replace(since=self._pins[number - 1])
-            request = dataclasses.replace(request, epochs=1)
-        built = self._build(dataclasses.replace(request, caches={self._task: [pin]}))
-
-        for other in self._in_use.values():
-            if other.plan.schema.spec != built.plan.schema.spec:
-                raise TextmixError(
-                    f"{built.plan.label}the versions of its cache have different fields, so one "
-                    "cannot follow the other. Add the new one as a task of its own."
-                )
-        self._in_use[slot] = built
-        return built
-
-    def any_of(self, slot: int) -> Built:
-        """Returns a plan that knows a slot's places."""
-        return self._in_use.get(slot) or self.built(slot, self.last_epoch)
-
-    def locate(self, task: int, place: int) -> Any:
-        slot, row = divmod(int(place), 1 << _PLACE_BITS)
-        locate = self.any_of(slot).plan.locate
-        return locate(task, row) if locate else None
-
-    def store(self, slot: int) -> TokenStore:
-        return _index_of(self.any_of(slot)).store
-
-
-def _index_of(built: Built) -> Index:
-    if built.index is None:
-        raise TextmixError(f"{built.plan.label}its versions cannot be read in the same way.")
-    return built.index
-
-
 class _Succession:
-    """The stream through all versions. `plan_of` chooses their examples, or only their places."""
+    """One lane's stream through all versions.
 
-    def __init__(self, versions: _Versions, plan_of: Callable[[Built], Plan]):
-        self._versions = versions
+    `plan_of` takes a slot and its last epoch, and gives its examples, or only their places.
+    """
+
+    def __init__(self, leaf: VersionedLeaf, lanes: int, plan_of: Callable[[int, int | None], Plan]):
+        self._leaf = leaf
+        self._lanes = lanes
         self._plan_of = plan_of
 
     def _slot(self, slot: int, first_epoch: int, epochs: int | None, state: State) -> Stream:
-        for block, after in self._plan_of(self._versions.built(slot, epochs)).open(state):
+        for block, after in self._plan_of(slot, epochs).open(state):
             meta = block.meta.copy()
             meta[:, PLACE] += slot << _PLACE_BITS
             meta[:, EPOCH] += first_epoch
@@ -184,9 +133,9 @@ class _Succession:
         epoch = state["epoch"]
         old_share = 0
         if epoch == 0:
-            old_rows = self._versions.any_of(2 * joins - 2).size() or 0
-            old_share = max(old_rows - state["drawn"] * self._versions.lanes, 0)
-        added_share = self._versions.built(2 * joins - 1, 1).size() or 1
+            old_rows = self._leaf.any_of(2 * joins - 2).size() or 0
+            old_share = max(old_rows - state["drawn"] * self._lanes, 0)
+        added_share = self._leaf.of_slot(2 * joins - 1, 1).size() or 1
         both = {"stage": "both", "epoch": epoch, "shares": [old_share, added_share], "turn": 0}
         both |= {"old": old.state, "added": None}
 
@@ -227,16 +176,17 @@ class _Succession:
 class _Stores:
     """The `TokenStore` of all versions."""
 
-    def __init__(self, versions: _Versions, is_remote: bool):
-        self.is_remote = is_remote
-        self._versions = versions
+    def __init__(self, newest: TokenStore, store_of: Callable[[int], TokenStore]):
+        self.keys = newest.keys
+        self.is_remote = newest.is_remote
+        self._store_of = store_of
 
     def _by_slot(self, places: np.ndarray) -> Iterator[tuple[TokenStore, np.ndarray, np.ndarray]]:
         """Yields each store that has some of these places, which ones, and their rows in it."""
         slots = places >> _PLACE_BITS
         for slot in np.flatnonzero(np.bincount(slots)).tolist():
             chosen = np.flatnonzero(slots == slot)
-            yield self._versions.store(slot), chosen, places[chosen] - (slot << _PLACE_BITS)
+            yield self._store_of(slot), chosen, places[chosen] - (slot << _PLACE_BITS)
 
     def lengths(self, key: str, places: np.ndarray) -> np.ndarray:
         lengths = np.empty(len(places), np.int64)
@@ -259,27 +209,108 @@ class _Stores:
         return None
 
 
-def through_versions(build: Callable[[ReadRequest], Any], request: ReadRequest, task: str) -> Any:
-    """Returns the `TaskPlan` of a task whose cache has had several versions in this run."""
-    versions = _Versions(build, request, task)
-    newest = versions.built(2 * versions.joins, versions.last_epoch)
-    first_pin = (request.caches or {})[task][0]
+class VersionedLeaf(Leaf):
+    """A task whose cache has had several versions in this run. Each is opened when it is needed."""
 
-    def joined(plan_of: Callable[[Built], Plan]) -> Plan:
-        stream = _Succession(versions, plan_of)
-        start = functools.partial(stream.open, versions.joins, versions.last_epoch)
-        changes = {"start": start, "steps": (), "remote": None, "locate": versions.locate}
-        return dataclasses.replace(plan_of(newest), **changes)  # type: ignore[arg-type]
+    def __init__(
+        self,
+        leaf_of: LeafMaker,
+        versions: Sequence[CacheVersion],
+        order: Order,
+        last_epoch: int | None,
+    ):
+        self._leaf_of = leaf_of
+        self._versions = versions
+        self._order = order
+        self._joins = len(versions) - 1
+        self._in_use: dict[int, TaskLeaf] = {}
+        self.of_slot = functools.cache(self._new_leaf)
 
-    # The run's log names the later versions, so its fingerprints stay those of the first.
-    plan = joined(lambda built: built.plan)
-    fingerprints = dict(plan.fingerprints)
-    fingerprints[f"version of {task}"] = lambda: first_pin.version
-    fingerprints[f"data of {task}"] = lambda: first_pin.identity
-    index = newest.index and dataclasses.replace(
-        newest.index,
-        places=joined(lambda built: _index_of(built).places),
-        store=_Stores(versions, newest.index.store.is_remote),
-    )
-    plan = dataclasses.replace(plan, fingerprints=fingerprints)
-    return dataclasses.replace(newest, plan=plan, index=index)  # type: ignore[type-var]
+        self._newest = newest = self.of_slot(2 * self._joins, last_epoch)
+        self.name = newest.name
+        self.task = newest.task
+        self.schema = newest.schema
+        self.is_finite = newest.is_finite
+        self.last_epoch = last_epoch
+        self.excluded = newest.excluded
+        self.span_edits = newest.span_edits
+        self.nondeterminism = newest.nondeterminism
+        self.has_ids = newest.has_ids
+        self.names_documents = newest.names_documents
+        self.is_stored = newest.is_stored
+        self.is_revised = newest.is_revised
+
+    def _new_leaf(self, slot: int, last_epoch: int | None) -> TaskLeaf:
+        number = (slot + 1) // 2
+        version = self._versions[number]
+        order = self._order
+        if slot:  # Otherwise each version's first epoch would have the same draws.
+            order = dataclasses.replace(order.reseeded("version", slot), kind="windows")
+        if slot % 2:
+            version = version._replace(since=self._versions[number - 1])
+            order = dataclasses.replace(order, is_finite=True)
+        leaf = self._leaf_of(version, order, last_epoch)
+
+        label = task_label(leaf.task, leaf.data.split)
+        for other in self._in_use.values():
+            if other.schema.spec != leaf.schema.spec:
+                raise TextmixError(
+                    f"{label}the versions of its cache have different fields, so one cannot "
+                    "follow the other. Add the new one as a task of its own."
+                )
+            if (other.span_edits is None) != (leaf.span_edits is None):
+                raise TextmixError(f"{label}its versions cannot be read in the same way.")
+        self._in_use[slot] = leaf
+        return leaf
+
+    def any_of(self, slot: int) -> TaskLeaf:
+        """Returns a leaf that knows a slot's places."""
+        return self._in_use.get(slot) or self.of_slot(slot, self.last_epoch)
+
+    def _joined(self, lane: ShardInfo, plan_of: Callable[[int, int | None], Plan]) -> Plan:
+        stream = _Succession(self, lane.num_shards, plan_of)
+        return dataclasses.replace(
+            plan_of(2 * self._joins, self.last_epoch),
+            start=functools.partial(stream.open, self._joins, self.last_epoch),
+            steps=(),
+            remote=None,
+            locate=self.locate,
+        )
+
+    def examples(self, lane: ShardInfo) -> Plan:
+        @functools.cache
+        def plan_of(slot: int, last_epoch: int | None) -> Plan:
+            return self.of_slot(slot, last_epoch).examples(lane)
+
+        return self._joined(lane, plan_of)
+
+    def places(self, lane: ShardInfo, lengths_only: bool) -> tuple[Plan, TokenStore]:
+        stores: dict[int, TokenStore] = {}
+
+        @functools.cache
+        def plan_of(slot: int, last_epoch: int | None) -> Plan:
+            plan, stores[slot] = self.of_slot(slot, last_epoch).places(lane, lengths_only)
+            return plan
+
+        plan = self._joined(lane, plan_of)
+        return plan, _Stores(stores[2 * self._joins], stores.__getitem__)
+
+    def with_ids(self) -> VersionedLeaf:
+        def leaf_of(version: CacheVersion, order: Order, last_epoch: int | None) -> TaskLeaf:
+            return self._leaf_of(version, order, last_epoch).with_ids()
+
+        return VersionedLeaf(leaf_of, self._versions, self._order, self.last_epoch)
+
+    def locate(self, place: int) -> Location | None:
+        slot, row = divmod(place, 1 << _PLACE_BITS)
+        return self.any_of(slot).locate(row)
+
+    def size(self) -> int | None:
+        return self._newest.size()
+
+    def fingerprints(self) -> Fingerprints:
+        """The run's log names the later versions, so these stay those of the first."""
+        first = self._versions[0]
+        newest = self._newest.fingerprints().tasks[self.task]
+        of_first = dataclasses.replace(newest, version=first.name, data=first.identity)
+        return Fingerprints({self.task: of_first})

@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 from absl import logging
 
-from textmix.core import blocks, columns, dtypes, specs, streams, trimming
+from textmix.core import blocks, columns, specs, streams, trimming
 from textmix.core.blocks import Block
 from textmix.core.errors import TextmixError
-from textmix.core.steps import PaddingSpec, Schema, Step, StreamTransform, Transform
+from textmix.core.steps import Schema, Step, StreamTransform, Transform
 from textmix.core.streams import Cursor, Opener, State, Stream
+from textmix.engine.layouts import filler
 
 _PADDED_VALUES = 1 << 20  # Padding inflates short examples, so blocks are cut to this first.
 
@@ -23,13 +24,6 @@ class PadTransform(StreamTransform):
     """Keeps blocks small enough to be padded. `room` has the lengths to which they will be."""
 
     room: Mapping[str, int]
-
-
-def filler(spec: specs.TensorSpec, role: PaddingSpec | None) -> Any:
-    """Returns the value that pads a feature."""
-    if spec.dtype == dtypes.string:
-        return b""
-    return role.pad_id if role and spec.dtype.is_integer else 0
 
 
 def _pad_stage(schema: Schema, lengths: trimming.Lengths) -> PadTransform:

@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from textmix.converters import fitting, padding
 from textmix.core import trimming
 from textmix.core.errors import TextmixError, check_positive
-from textmix.core.shards import WHOLE, ShardInfo
+from textmix.core.shards import WHOLE
 from textmix.core.steps import Schema, Step, StreamTransform, Transform, select
 from textmix.core.streams import Opener
-from textmix.engine.engine import Feed, Purpose, Recipe
+from textmix.engine.engine import Engine
 from textmix.engine.layouts import RowLayout
+from textmix.engine.leaves import PlanLeaf
+from textmix.migrations import nested_states
 from textmix.readers.plans import Plan
-from textmix.readers.streamed import StreamedReader
 from textmix.schedule.options import Packing
-from textmix.schedule.tree import Node
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +30,9 @@ class RowTransform(StreamTransform):
 
 def _row_stage(layout: RowLayout) -> RowTransform:
     def wrap(opener: Opener, share: float) -> Opener:
-        def reader(shard: ShardInfo, purpose: Purpose) -> StreamedReader:
-            return StreamedReader(lambda: Plan(opener, layout.examples), (), layout.fit())
-
-        recipe = Recipe(Node.of_one_task("examples"), [Feed("examples", 0, reader)], layout)
-        return functools.partial(recipe.stream, WHOLE, share)
+        leaf = PlanLeaf("examples", "examples", lambda lane: Plan(opener, layout.examples))
+        engine = Engine.of_one_leaf(leaf, layout)
+        return nested_states.accepting(functools.partial(engine.stream, WHOLE, share), engine)
 
     return RowTransform("pack" if layout.packing else "pad", layout.schema, wrap, layout)
 

@@ -10,7 +10,8 @@ import pyarrow as pa
 from textmix.core import columns, seeds
 
 # The columns of `Block.meta`:
-#   TASK, KEY: The index of the example's task, and the key that seeds its random draws.
+#   TASK: The index of the example's task in a mixture's blocks. It is 0 in a task's own.
+#   KEY: The key that seeds its random draws.
 #   PLACE, EPOCH: Where it is in its source, and which pass over the source gave it.
 #   DOCUMENT: A hash of its document's id, or 0 if that is unknown.
 #   INDEX: Its index in the block before some steps, for a caller that asks what they dropped.
@@ -56,14 +57,14 @@ class Block:
     continued: np.ndarray = dataclasses.field(default_factory=lambda: NOT_CONTINUED)
 
     @classmethod
-    def of(cls, data: pa.Array, task: int = 0, seed: int = 0, first: int = 0) -> "Block":
+    def of(cls, data: pa.Array, seed: int = 0, first: int = 0) -> "Block":
         """Returns a block of examples whose places count up from `first`."""
-        return cls.placed(data, task, seed, np.arange(first, first + len(data)))
+        return cls.placed(data, seed, np.arange(first, first + len(data)))
 
     @classmethod
-    def placed(cls, data: pa.Array, task: int, seed: int, places: np.ndarray) -> "Block":
+    def placed(cls, data: pa.Array, seed: int, places: np.ndarray) -> "Block":
         meta = np.zeros((len(data), META_COLUMNS), np.int64)
-        meta[:, TASK], meta[:, PLACE] = task, places
+        meta[:, PLACE] = places
         meta[:, KEY] = seeds.scramble(places, seed).view(np.int64)
         return cls(data, meta)
 
@@ -97,11 +98,11 @@ class Block:
         entries.T[:] = owners, self.meta[owners, TASK], np.full(len(owners), kind), amounts[owners]
         return Block(self.data, self.meta, np.concatenate([self.tally, entries]), self.continued)
 
-    def noting(self, task: int, kind: Count, amount: int, owner: int = 0) -> "Block":
+    def noting(self, kind: Count, amount: int) -> "Block":
         """Returns the block with one amount tallied that belongs to none of its examples."""
         if not amount:
             return self
-        entry = [[owner, task, kind, amount]]
+        entry = [[0, 0, kind, amount]]
         return Block(self.data, self.meta, np.concatenate([self.tally, entry]), self.continued)
 
     def regrouped(self, data: pa.Array, origins: np.ndarray, owners: np.ndarray) -> "Block":

@@ -38,6 +38,11 @@ def import_extra(module: str, extra: str) -> ModuleType:
         ) from error
 
 
+def task_label(task: str, split: str) -> str:
+    """Returns how a message about a task starts."""
+    return f"Task {task!r}, split {split!r}: " if task else ""
+
+
 def check_positive(name: str, value: object) -> None:
     """Refuses anything but a whole number of at least 1."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < 1:

@@ -12,8 +12,8 @@ from textmix.core.errors import TextmixError, choices
 from textmix.core.functions import is_defined_in
 from textmix.core.lazy import tf
 
-TASKS: dict[str, Any] = {}
-MIXTURES: dict[str, Any] = {}
+TASKS: dict[str, DatasetProviderBase] = {}
+MIXTURES: dict[str, DatasetProviderBase] = {}
 _NAME_PART = re.compile(r"[\w.#+=@-]+")
 
 
@@ -68,7 +68,7 @@ def check_name(name: object, kind: str) -> None:
         )
 
 
-def find(name: Any) -> Any:
+def find(name: DatasetProviderBase | str) -> DatasetProviderBase:
     """Returns the registered task or mixture with a name. A provider stands for itself."""
     if isinstance(name, DatasetProviderBase):
         return name
@@ -82,7 +82,7 @@ def find(name: Any) -> Any:
     )
 
 
-def check_split(provider: Any, split: str) -> None:
+def check_split(provider: DatasetProviderBase, split: str) -> None:
     if split not in provider.splits:
         hint = choices(split, provider.splits, "splits")
         raise TextmixError(f"{provider.name!r} has no split {split!r}. {hint}")

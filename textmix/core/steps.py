@@ -11,9 +11,11 @@ from textmix.core import specs
 from textmix.core.blocks import Block
 from textmix.core.errors import TextmixError, choices
 from textmix.core.lazy import tf
-from textmix.core.projection import FieldUse, Projection
+from textmix.core.projection import FieldUse, Projection, paths
 from textmix.core.spans import Spans
 from textmix.core.streams import Opener
+
+SpanEdit = Callable[[Spans], Spans]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,12 +100,30 @@ class Step:
     python: bool = False
     use: FieldUse | None = None
     narrowed: Callable[[Projection], Step] | None = None
-    on_spans: Callable[[Spans], Spans] | None = None
+    on_spans: SpanEdit | None = None
 
     @property
     def may_drop(self) -> bool:
         """Whether a step that follows a task's own may leave out examples."""
         return self.python or self.name.startswith("filter")
+
+    @property
+    def span_edit(self) -> SpanEdit | None:
+        """What the step does to stored examples, or None if it needs their tokens for that."""
+        return self.on_spans or self._renaming()
+
+    def _renaming(self) -> SpanEdit | None:
+        """Returns the edit of a step that reads nothing, and hands features on under new names."""
+        if self.use is None or self.use.origins is None or self.use.reads or self.may_drop:
+            return None
+        origins = self.use.origins
+        if set(origins) != paths(self.schema.spec):
+            return None
+        if any(len(new) != 1 or len(old) != 1 for new, old in origins.items()):
+            return None
+        return lambda features: {
+            new: features[old] for (new,), (old,) in origins.items() if old in features
+        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +136,17 @@ class StreamTransform:
 
 
 Transform = Step | StreamTransform
+
+
+def span_edits(transforms: Sequence[Transform]) -> list[SpanEdit] | None:
+    """Returns the same work on stored examples, or None if some of it needs their tokens."""
+    edits = []
+    for transform in transforms:
+        edit = transform.span_edit if isinstance(transform, Step) else None
+        if edit is None:
+            return None
+        edits.append(edit)
+    return edits
 
 
 def describe(error: BaseException) -> str:

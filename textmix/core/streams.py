@@ -3,7 +3,6 @@
 import atexit
 import collections
 import contextlib
-import contextvars
 import dataclasses
 import math
 import weakref
@@ -19,11 +18,7 @@ State = Any  # Plain JSON data, never changed once made. None is the start.
 Stream = Iterator[tuple[Block, State]]  # Each block comes with the state after it.
 Opener = Callable[[State], Stream]
 
-STATE_VERSION = 3  # Goes up when a saved state would mean other data than it did.
-LATEST_ORDER = 2  # The version of the rules by which a task orders its examples.
-# The order that the plans which are being made follow. Users' own `get_dataset` methods stand
-# between a loader and its tasks, so it cannot be an argument.
-ORDER_VERSION = contextvars.ContextVar("order_version", default=LATEST_ORDER)
+STATE_VERSION = 4  # Goes up when a saved state would mean other data than it did.
 
 # These two set the speed and the memory of a pipeline. They never change a result.
 BLOCK_ROWS = 16384
@@ -33,15 +28,6 @@ _JOINED = 32  # The most blocks that are joined into one, as short ones come slo
 
 
 _LIVE: weakref.WeakSet[Generator] = weakref.WeakSet()
-
-
-@contextlib.contextmanager
-def order_version(version: int) -> Iterator[None]:
-    token = ORDER_VERSION.set(version)
-    try:
-        yield
-    finally:
-        ORDER_VERSION.reset(token)
 
 
 def closed_at_exit(stream: Stream) -> Stream:

@@ -1,4 +1,4 @@
-"""A recipe says how a run makes its rows. It is the one engine behind every way to get them.
+"""The engine makes a run's rows. It is the one behind every way to get them.
 
     readers  ->  schedule  ->  fill  ->  the converter's steps on whole rows
 
@@ -9,26 +9,28 @@ else reads the rows as a `stream`.
 from __future__ import annotations
 
 import dataclasses
-import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from textmix import migrations
-from textmix.core import blocks
+from textmix.core import blocks, steps
 from textmix.core.blocks import INDEX, Block, Count
 from textmix.core.errors import TextmixError
 from textmix.core.pieces import DROPPED, MEMBER, NOTES, REST, ROW, SIZE
 from textmix.core.shards import ShardInfo
-from textmix.core.steps import Schema, Step
+from textmix.core.steps import Schema, SpanEdit, Step
 from textmix.core.streams import State, Stream
 from textmix.engine import filling
 from textmix.engine.filling import Share
 from textmix.engine.layouts import RowLayout
+from textmix.engine.leaves import Leaf
+from textmix.fingerprints.tasks import Fingerprints
+from textmix.readers.indexed import IndexedReader
 from textmix.readers.plans import Plan
-from textmix.readers.reader import Reader
+from textmix.readers.reader import Fit, Reader
+from textmix.readers.streamed import StreamedReader
 from textmix.runtime import threads
 from textmix.schedule import states
 from textmix.schedule.lanes import Lane, Placed, Position
@@ -40,69 +42,37 @@ _BLOCK_ROWS = 4096  # or to this many rows.
 _FIRST_BLOCK_SHARE = 16  # They start this much smaller, for a quick first batch.
 
 
-class Purpose(enum.Enum):
-    """What a lane is for. That never changes its rows."""
-
-    FILL = "Its rows are filled."
-    REPLAY = "Only its position is wanted, so no stored token is fetched."
-    TRACE = "As for a replay, and its pieces name their documents."
-
-
-@dataclasses.dataclass(frozen=True)
-class Feed:
-    """One queue of a recipe.
-
-    Attributes:
-      name: What a state calls it. That is its task's name, unless the task is reached twice.
-      task: Its task's index in `Recipe.tasks`.
-      reader: Gives its reader for a lane.
-      locate: Says where the example with a `PLACE` is, if that is known.
-      size: Gives how many examples a pass reads, or None if that is unknown.
-      is_stored: Whether it reads stored tokens, and its steps only rename, trim or add BOS and EOS.
-      is_finite: Whether it ends,
-      last_epoch: and after how many epochs, if that is known.
-      is_revised: Whether an earlier release made other examples of the same records.
-      has_ids: Whether its documents' ids are known.
-      holds_schedule: Whether it reads a user's dataset that mixes or packs with textmix.
-    """
-
-    name: str
-    task: int
-    reader: Callable[[ShardInfo, Purpose], Reader]
-    locate: Callable[[int], Any] = lambda place: None
-    size: Callable[[], int | None] = lambda: None
-    is_stored: bool = False
-    is_finite: bool = False
-    last_epoch: int | None = None
-    is_revised: bool = False
-    has_ids: bool = False
-    holds_schedule: bool = False
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class Recipe:
+class Engine:
     """All that is known of the rows before any data is read.
 
     Attributes:
-      root: The mixture, whose leaves are the `feeds`.
-      feeds: Give the examples.
+      root: The mixture. Its queues read the `leaves`.
       layout: What a row looks like.
-      after: What a converter does to whole rows.
+      fit: Which examples may go into one.
+      before: For each leaf, what the mixture and the converter do to its examples.
+      after: What the converter does to whole rows.
       tasks: The names of the tasks.
+      mixtures: What a state records of each mixture in the tree, by its name.
       label: Starts each error message.
       untraceable: What hides which example is in which row, if anything does.
-      nondeterminism, fingerprints: As for a `Plan`.
     """
 
     root: Node
-    feeds: Sequence[Feed]
+    leaves: Sequence[Leaf]
     layout: RowLayout
+    fit: Fit
+    before: Sequence[Sequence[Step]]
     after: Sequence[Step] = ()
     tasks: tuple[str, ...] = ()
+    mixtures: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     label: str = ""
     untraceable: str | None = None
-    nondeterminism: tuple[str, ...] = ()
-    fingerprints: Mapping[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of_one_leaf(cls, leaf: Leaf, layout: RowLayout) -> Engine:
+        root = Node.of_one_task(leaf.name)
+        return cls(root, [leaf], layout, layout.fit(), before=[()], tasks=(leaf.task,))
 
     @property
     def schema(self) -> Schema:
@@ -115,7 +85,27 @@ class Recipe:
 
     @property
     def may_end(self) -> bool:
-        return any(feed.is_finite for feed in self.feeds)
+        return any(leaf.is_finite for leaf in self.leaves)
+
+    @property
+    def nondeterminism(self) -> tuple[str, ...]:
+        """Why the rows cannot be resumed exactly, if they cannot."""
+        of_leaves = [reason for leaf in self.leaves for reason in leaf.nondeterminism]
+        of_converter = [
+            f"{self.label}step {step.name!r} {step.nondeterminism}"
+            for step in (*self.before[0], *self.after)
+            if step.nondeterminism
+        ]
+        return (*of_leaves, *of_converter)
+
+    def fingerprints(self) -> Fingerprints:
+        of_leaves = [leaf.fingerprints() for leaf in reversed(self.leaves)]
+        return Fingerprints.of_all([Fingerprints(mixtures=self.mixtures), *of_leaves])
+
+    @functools.cached_property
+    def with_ids(self) -> Engine:
+        """The engine of the same rows, whose pieces name their documents."""
+        return dataclasses.replace(self, leaves=[leaf.with_ids() for leaf in self.leaves])
 
     @functools.cached_property
     def _tree(self) -> Tree:
@@ -123,14 +113,45 @@ class Recipe:
 
     @functools.cached_property
     def task_of_queue(self) -> np.ndarray:
-        return np.array([feed.task for feed in self.feeds], np.int64)
+        """For each queue, the index of its task in `tasks`."""
+        indices = {name: index for index, name in enumerate(self.tasks)}
+        return np.array([indices[leaf.task] for leaf in self.leaves], np.int64)
 
-    def lane(self, shard: ShardInfo, purpose: Purpose = Purpose.FILL) -> Lane:
-        """Returns a lane with readers of its own. They open their tasks at the first draw."""
+    @functools.cached_property
+    def _span_edits(self) -> list[list[SpanEdit] | None]:
+        """For each queue that needs no tokens until rows are filled, all that is done to those."""
+        if not self.layout.lays_out or self.layout.handed_on:
+            return [None] * len(self.leaves)
+
+        by_queue: list[list[SpanEdit] | None] = []
+        for leaf, before in zip(self.leaves, self.before, strict=True):
+            later = None if leaf.span_edits is None else steps.span_edits(before)
+            by_queue.append(None if later is None else [*(leaf.span_edits or ()), *later])
+        return by_queue
+
+    def reader(self, queue: int, shard: ShardInfo, lengths_only: bool = False) -> Reader:
+        """Returns a lane's reader for a queue. It opens its task at the first draw."""
+        leaf = self.leaves[queue]
+        edits = self._span_edits[queue]
+        if edits is None:
+            examples = functools.partial(leaf.examples, shard)
+            return StreamedReader(examples, self.before[queue], self.fit, leaf.excluded)
+        places = functools.partial(leaf.places, shard, lengths_only)
+        return IndexedReader(places, edits, leaf.names_documents, self.fit, leaf.excluded)
+
+    def lane(self, shard: ShardInfo, lengths_only: bool = False) -> Lane:
+        """Returns a lane with readers of its own.
+
+        With `lengths_only`, its rows will not be filled, so that it fetches no stored token ahead.
+        """
+        readers = [self.reader(queue, shard, lengths_only) for queue in range(len(self.leaves))]
+        return self.lane_of(shard, readers)
+
+    def lane_of(self, shard: ShardInfo, readers: Sequence[Reader]) -> Lane:
         return Lane(
             self._tree,
-            [feed.name for feed in self.feeds],
-            [feed.reader(shard, purpose) for feed in self.feeds],
+            [leaf.name for leaf in self.leaves],
+            readers,
             self.layout.packing,
             list(self.layout.room.values()),
             shard.index,
@@ -200,7 +221,7 @@ class Recipe:
         return Block(rows.data, rows.meta, np.concatenate([blocks.NO_TALLY, tally]), rows.continued)
 
     def _jobs(self, lane: Lane, state: State) -> Iterator[tuple[Any, State]]:
-        position = states.resume(lane, migrations.lane_state(state, self))
+        position = states.resume(lane, state or states.blank())
         most = min(max(_BLOCK_POSITIONS // max(self.row_size, 1), 1), _BLOCK_ROWS)
         rows = max(most // _FIRST_BLOCK_SHARE, 1)
         while True:

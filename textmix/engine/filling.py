@@ -13,12 +13,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from textmix.converters.padding import filler
 from textmix.core import blocks, columns, seeds, specs
 from textmix.core.blocks import Block
 from textmix.core.compiled import compiled
 from textmix.core.pieces import DOCUMENT, EPOCH, MEMBER, NUMBER, OFFSET, PLACE, SIZE, Copier
-from textmix.engine.layouts import RowLayout
+from textmix.engine.layouts import RowLayout, filler
 from textmix.readers.reader import Link
 from textmix.runtime import cancelling
 from textmix.schedule.drawing import footprint

@@ -11,6 +11,13 @@ from textmix.readers.reader import Fit
 from textmix.schedule.options import Packing
 
 
+def filler(spec: specs.TensorSpec, role: PaddingSpec | None) -> bytes | int:
+    """Returns the value that pads a feature."""
+    if spec.dtype == dtypes.string:
+        return b""
+    return role.pad_id if role and spec.dtype.is_integer else 0
+
+
 @dataclasses.dataclass(frozen=True)
 class RowLayout:
     """How examples become rows.

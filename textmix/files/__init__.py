@@ -17,6 +17,7 @@ from textmix.files.listing import (
     require,
 )
 from textmix.files.paths import (
+    DescribedFile,
     File,
     PathLike,
     Patterns,

@@ -24,12 +24,19 @@ class File:
       size: Its size in bytes.
       version: Changes whenever the file is written. It is empty if the store keeps no versions.
       tag: What each read compares with the store's answer, to be sure that it got this version.
+      least_chunk_pieces: The fewest pieces in each of the chunks into which a source cuts it.
     """
 
     path: str
     size: int
     version: str
     tag: tuple[object, ...] = dataclasses.field(default=(), repr=False, compare=False)
+    least_chunk_pieces: int = dataclasses.field(default=1, repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class DescribedFile(File):
+    """A part of a split that only its source can read. Its version stands for its content."""
 
 
 def is_remote(path: PathLike) -> bool:

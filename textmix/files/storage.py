@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from textmix import files
-from textmix.core import streams
 from textmix.core.errors import TextmixError, check_positive, choices
 from textmix.files import compression
 
 # About how much of a file is parsed at a time. It decides the order of shuffled data, so a change
-# needs a new version of the loader's state.
+# needs a new kind of order.
 PIECE_BYTES = 256 << 10
 SAMPLE_BYTES = 16 << 10  # How much is fetched at a time to see how a file starts.
 MAX_RECORD_BYTES = 64 << 20
@@ -65,9 +64,7 @@ class RangeFile(io.RawIOBase):
 
 def pieces_per_chunk(listed: Sequence[files.File]) -> int:
     """Returns how many pieces a chunk of these files should hold."""
-    least = 1
-    if streams.ORDER_VERSION.get() == 1 and any(files.is_remote(file.path) for file in listed):
-        least = _REMOTE_PIECES  # Order 1 cut remote files into larger chunks than local ones.
+    least = max((file.least_chunk_pieces for file in listed), default=1)
     return max(least, math.ceil(sum(file.size for file in listed) / PIECE_BYTES / _MAX_CHUNKS))
 
 

@@ -15,7 +15,7 @@ from textmix import files
 from textmix.core.errors import TextmixError
 from textmix.files import storage
 from textmix.files.storage import PIECE_BYTES
-from textmix.formats import row_ranges, tables
+from textmix.formats import row_ranges
 from textmix.formats.bad_records import BadRecords
 from textmix.formats.row_ranges import RowRange
 from textmix.formats.selection import Selection
@@ -164,16 +164,7 @@ def _for_file(chosen: Selection, opened: ParquetFile, first: ParquetFile) -> Sel
     """Returns the selection for a file whose columns may differ from those of the first."""
     if opened.schema == first.schema:
         return chosen
-    odd = {path[0] for path in tables.unlike(chosen.parsed, pa.struct(opened.schema))}
-    for path in tables.leaves(chosen.parsed):
-        if path[0] in odd and path not in chosen.optional:
-            raise TextmixError(
-                f"The field {path[0]!r} has one type in {first.file.path} and another in "
-                f"{opened.file.path}. Write them alike. {tables.UNSELECT}"
-            )
-    for name in odd:
-        tables.warn_of_mixed(name)
-    return dataclasses.replace(chosen, ignored=odd)
+    return chosen.for_table(opened.schema, first.file.path, opened.file.path)
 
 
 def chunks(opened: Sequence[ParquetFile], chosen: Selection, bad: BadRecords) -> list[ChunkReader]:

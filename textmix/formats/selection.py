@@ -115,6 +115,22 @@ class Selection:
         parsed = {field.name for field in self.parsed}
         return sorted({*self._written(names), *parsed.intersection(names)})
 
+    def for_table(self, schema: pa.Schema, first: str, origin: str) -> "Selection":
+        """Returns the selection for a table whose columns may differ from those of the first.
+
+        `first` and `origin` say where the two are.
+        """
+        odd = {path[0] for path in tables.unlike(self.parsed, pa.struct(schema))}
+        for path in tables.leaves(self.parsed):
+            if path[0] in odd and path not in self.optional:
+                raise TextmixError(
+                    f"The field {path[0]!r} has one type in {first} and another in {origin}. "
+                    f"Write them alike. {tables.UNSELECT}"
+                )
+        for name in odd:
+            tables.warn_of_mixed(name)
+        return dataclasses.replace(self, ignored=odd) if odd else self
+
     def convert(self, table: pa.Table | pa.RecordBatch) -> tuple[pa.Array, dict[int, str]]:
         """Returns the parsed fields of the good rows, and what is wrong with each other row."""
         if self.ignored:
@@ -125,7 +141,7 @@ class Selection:
         """Adds the fields that were not parsed, and the records as they were written."""
         if self.demand is None:
             return column
-        found = columns.fields(_padded(column, tables.spec(self.kind), len(column)))
+        found = columns.fields(with_blanks(column, tables.spec(self.kind), len(column)))
         return columns.struct(found if records is None else {**found, RECORD: records}, len(column))
 
     def record(self, value: dict[str, Any]) -> dict[str, Any]:
@@ -176,8 +192,9 @@ def _within(kind: pa.DataType, wanted: Collection[Path], path: Path) -> pa.DataT
     return kind if path in wanted else None
 
 
-def _padded(column: pa.Array | None, spec: specs.Spec, size: int) -> pa.Array:
+def with_blanks(column: pa.Array | None, spec: specs.Spec, size: int) -> pa.Array:
+    """Returns a column with all the fields of a spec. Those that it lacks are empty."""
     if not isinstance(spec, Mapping):
         return tables.blank(spec, size) if column is None else column
     found = {} if column is None else columns.fields(column)
-    return columns.struct({key: _padded(found.get(key), spec[key], size) for key in spec}, size)
+    return columns.struct({key: with_blanks(found.get(key), spec[key], size) for key in spec}, size)

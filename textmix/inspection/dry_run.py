@@ -1,4 +1,4 @@
-"""Runs a recipe's schedule, fills no row, and notes what has been given along the way."""
+"""Runs an engine's schedule, fills no row, and notes what has been given along the way."""
 
 import bisect
 import dataclasses
@@ -11,9 +11,9 @@ import tqdm
 from textmix.core import pieces
 from textmix.core.blocks import Count
 from textmix.core.shards import ShardInfo
-from textmix.engine.engine import Purpose, Recipe
+from textmix.engine.engine import Engine
 from textmix.schedule import states
-from textmix.schedule.lanes import Placed, Position
+from textmix.schedule.lanes import Lane, Placed, Position
 from textmix.schedule.mixing import ROOT
 from textmix.schedule.packing import EXAMPLES_GIVEN, TOKENS_GIVEN
 
@@ -64,8 +64,8 @@ class Course:
         return Course(*(figures * factor for figures in vars(self).values()))
 
 
-def context_feature(recipe: Recipe) -> str:
-    room = recipe.layout.room
+def context_feature(engine: Engine) -> str:
+    room = engine.layout.room
     return "targets" if "targets" in room else next(iter(room))
 
 
@@ -78,19 +78,19 @@ def span_ends(steps: int) -> np.ndarray:
 class _Follower:
     """Moves one lane on, and stops at the very row where a stage ends."""
 
-    def __init__(self, recipe: Recipe, shard: ShardInfo, reckon: Reckoner):
-        self._recipe = recipe
+    def __init__(self, engine: Engine, lane: Lane, reckon: Reckoner):
+        self._engine = engine
         self._reckon = reckon
-        self._lane = recipe.lane(shard, Purpose.REPLAY)
-        self._starts = [-(-point // shard.num_shards) for point in recipe.root.stages]
-        self._most_rows = max(_POSITIONS // recipe.row_size, 1)
-        self._context = list(recipe.layout.room).index(context_feature(recipe))
+        self._lane = lane
+        self._starts = [-(-point // lane.count) for point in engine.root.stages]
+        self._most_rows = max(_POSITIONS // engine.row_size, 1)
+        self._context = list(engine.layout.room).index(context_feature(engine))
 
         self.position = states.resume(self._lane, states.blank())
         self.rows = 0
         self.has_ended = False
         self.stage_ends: list[tuple[int, np.ndarray]] = []  # The rows and the amounts until then.
-        self.filled = np.zeros(len(recipe.layout.room), np.int64)
+        self.filled = np.zeros(len(engine.layout.room), np.int64)
         self.segments = np.zeros(self._lane.room[self._context] + 1, np.int64)
 
     def _stage(self, position: Position) -> int:
@@ -98,7 +98,7 @@ class _Follower:
 
     def _ends_stage_early(self, after: Position) -> bool:
         """Returns whether a stage ended before the next row, because its tasks were spent."""
-        column = TOKENS_GIVEN if self._recipe.root.unit == "tokens" else EXAMPLES_GIVEN
+        column = TOKENS_GIVEN if self._engine.root.unit == "tokens" else EXAMPLES_GIVEN
         in_row = (after.counts - self.position.counts)[:, column].sum()
         return after.members["given"][ROOT] - self.position.members["given"][ROOT] > in_row
 
@@ -117,7 +117,7 @@ class _Follower:
         stride = self._most_rows
         while self.rows < row and not self.has_ended:
             wanted = min(stride, row - self.rows)
-            placed, after = self._recipe.advance(self._lane, self.position, wanted)
+            placed, after = self._engine.advance(self._lane, self.position, wanted)
             stage = self._stage(after)
             if stage > len(self.stage_ends):
                 if wanted > 1:
@@ -137,14 +137,14 @@ class _Follower:
 
 
 def follow(
-    recipe: Recipe,
-    shard: ShardInfo,
+    engine: Engine,
+    lane: Lane,
     ends: Sequence[int],
     reckon: Reckoner,
     progress: Callable[[int], object] = lambda rows: None,
 ) -> Course:
     """Returns the course of one lane. `ends` has the row at which each span ends."""
-    follower = _Follower(recipe, shard, reckon)
+    follower = _Follower(engine, lane, reckon)
     until_spans = []
     for end in ends:
         follower.go_to(end, progress)
@@ -162,13 +162,13 @@ def follow(
 
 
 def replay(
-    recipe: Recipe, steps: int, batch_size: int, lanes: int, epoch_examples: np.ndarray
+    engine: Engine, steps: int, batch_size: int, lanes: int, epoch_examples: np.ndarray
 ) -> Course:
     """Returns the course of a real run. Its rows count as if all lanes were as long as the longest.
 
     `epoch_examples` has the examples in an epoch of each queue. It serves those of unknown size.
     """
-    sizes = np.array([feed.size() or np.nan for feed in recipe.feeds])
+    sizes = np.array([leaf.size() or np.nan for leaf in engine.leaves])
 
     def reckon(position: Position) -> np.ndarray:
         examples = position.counts[:, EXAMPLES_GIVEN]
@@ -182,7 +182,7 @@ def replay(
         desc="Scheduling", total=total, unit=" rows", delay=2, leave=False, disable=None
     )
     with bar:
-        shards = (ShardInfo(lane, lanes) for lane in range(lanes))
-        by_lane = (follow(recipe, shard, ends, reckon, bar.update) for shard in shards)
+        every_lane = (engine.lane(ShardInfo(n, lanes), lengths_only=True) for n in range(lanes))
+        by_lane = (follow(engine, lane, ends, reckon, bar.update) for lane in every_lane)
         course = functools.reduce(Course.beside, by_lane)
     return dataclasses.replace(course, stage_ends=course.stage_ends * lanes)

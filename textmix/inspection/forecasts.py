@@ -1,6 +1,6 @@
 """What a run will give: shares, tokens, epochs, padding and context, all from its own schedule.
 
-A run on stored tokens is replayed in full, so its figures are exact. Others come from a miniature.
+A run on stored tokens is replayed in full, so its figures are exact. Others come from a simulation.
 """
 
 import dataclasses
@@ -11,22 +11,23 @@ from typing import Any
 import numpy as np
 
 from textmix.compiler import rows
+from textmix.compiler.trees import Compiler, RunChanges
 from textmix.converters.base import FeatureConverter
 from textmix.core import providers
 from textmix.core.shards import ShardInfo
+from textmix.definitions import Provider, caps_of
 from textmix.inspection import dry_run, simulation
 from textmix.inspection.dry_run import EPOCHS, EXAMPLES, TOKENS, Course
 from textmix.inspection.lengths import ratio
 from textmix.inspection.measuring import Measured
 from textmix.loader import arguments
-from textmix.readers.requests import Host, ReadRequest
 from textmix.registry.mixture import Mixture
 from textmix.schedule.options import Packing, splits
 
 _CONTEXT_POINTS = 64
 
 
-def mixes_itself(provider: Any) -> bool:
+def mixes_itself(provider: Provider) -> bool:
     """Returns whether a user's code mixes, in place of the schedule, in or below a mixture."""
     if not isinstance(provider, Mixture):
         return False
@@ -35,13 +36,13 @@ def mixes_itself(provider: Any) -> bool:
     return is_own or any(map(mixes_itself, direct))
 
 
-def _scheduled(provider: Any, request: ReadRequest) -> Any:
+def _scheduled(compiler: Compiler, provider: Provider) -> Provider:
     """Returns a provider with the same tasks and rates, which the schedule mixes."""
-    if not mixes_itself(provider):
+    if not isinstance(provider, Mixture) or not mixes_itself(provider):
         return provider
 
-    stages = provider._stage_rates(request)
-    plain = {member: _scheduled(member, request) for rates in stages.values() for member in rates}
+    stages = compiler.stage_rates(provider)
+    plain = {member: _scheduled(compiler, member) for rates in stages.values() for member in rates}
     mixture = Mixture(provider.name, list(plain.values()), 1, rate_unit=provider._rate_unit)
     mixture._caps = provider._caps
     return mixture._with_rates(
@@ -66,21 +67,21 @@ class Forecast:
     """The figures of a run.
 
     Args:
+      compiler: For one epoch of the run's data.
       provider, converter, batch_size, lanes: As the run's `Loader` gets them.
-      request: For one epoch of the run's data.
       tasks: What was measured of the tasks that have the split.
       steps: The length of the run. Without it, the figures are those of the first stage.
 
     Attributes:
-      recipe: That of one epoch.
+      engine: That of one epoch.
       is_exact: Whether the run itself was scheduled.
     """
 
     def __init__(
         self,
-        provider: Any,
+        compiler: Compiler,
+        provider: Provider,
         converter: FeatureConverter | None,
-        request: ReadRequest,
         tasks: Sequence[Measured],
         batch_size: int,
         lanes: int,
@@ -89,41 +90,47 @@ class Forecast:
         self._tasks = tasks
         self._batch_size = batch_size
         self._steps = steps
-        self.recipe = rows.recipe_of(_scheduled(provider, request), request, converter)
-        self._packing = self.recipe.layout.packing or Packing()
+        self.engine = rows.engine_of(compiler, _scheduled(compiler, provider), converter)
+        self._packing = self.engine.layout.packing or Packing()
 
-        feeds = self.recipe.feeds
+        leaves = self.engine.leaves
         indices = {task.name: index for index, task in enumerate(tasks)}
-        self._task_of_queue = np.array([indices[self.recipe.tasks[feed.task]] for feed in feeds])
+        self._task_of_queue = np.array([indices[leaf.task] for leaf in leaves])
         self._samples = [
-            simulation.sample_of(feed, tasks[index])
-            for feed, index in zip(feeds, self._task_of_queue, strict=True)
+            simulation.sample_of(self.engine, queue, tasks[index])
+            for queue, index in enumerate(self._task_of_queue)
         ]
-        self._miniature = simulation.Miniature(self.recipe, self._samples)
-        self._stages = list(map(self._miniature.at_rates, self.recipe.root.stages.values()))
+        self._simulation = simulation.Simulation(self.engine, self._samples)
+        self._stages = list(map(self._simulation.at_rates, self.engine.root.stages.values()))
 
-        is_stored = request.use_cached or all(feed.is_stored for feed in feeds)
+        is_stored = compiler.arguments.use_cached or all(leaf.is_stored for leaf in leaves)
         can_run = all(len(sample.sizes) for sample in self._samples) and not mixes_itself(provider)
         self.is_exact = bool(steps) and is_stored and can_run
         if not steps:
             self._course = self._stages[0]
         elif self.is_exact:
-            self._course = self._replayed(provider, converter, request, lanes, steps)
+            self._course = self._replayed(compiler, provider, converter, lanes, steps)
         else:
-            caps = getattr(provider, "_caps", {})
+            caps = caps_of(provider)
             max_epochs = np.array([caps.get(task.name, np.inf) for task in tasks])
-            self._course = self._miniature.run(steps, batch_size, max_epochs[self._task_of_queue])
+            self._course = self._simulation.run(steps, batch_size, max_epochs[self._task_of_queue])
 
     def _replayed(
-        self, provider: Any, converter: Any, request: ReadRequest, lanes: int, steps: int
+        self,
+        compiler: Compiler,
+        provider: Provider,
+        converter: FeatureConverter | None,
+        lanes: int,
+        steps: int,
     ) -> Course:
         arguments.check_batch_size(self._batch_size, lanes, 1)
-        as_in_loader = dataclasses.replace(
-            request, epochs=None, shard=ShardInfo(0, lanes), host=Host(is_loader=True)
+        endless = dataclasses.replace(
+            compiler.arguments, num_epochs=None, shard=ShardInfo(0, lanes)
         )
-        recipe = rows.recipe_of(provider, as_in_loader, converter)
-        epoch_examples = self._miniature.epoch_examples
-        return dry_run.replay(recipe, steps, self._batch_size, lanes, epoch_examples)
+        as_in_loader = Compiler(endless, compiler.resources, changes=RunChanges())
+        engine = rows.engine_of(as_in_loader, provider, converter)
+        epoch_examples = self._simulation.epoch_examples
+        return dry_run.replay(engine, steps, self._batch_size, lanes, epoch_examples)
 
     def _by_task(self, by_queue: np.ndarray) -> np.ndarray:
         """Adds up over the last axis, as a task that is reached twice has two queues."""
@@ -134,7 +141,7 @@ class Forecast:
     def _epoch_examples(self) -> np.ndarray:
         """Returns for each queue the examples of one epoch, or 0 if no stage draws from it."""
         drawn = sum(course.amounts[:, EXAMPLES] for course in [self._course, *self._stages])
-        return np.where(drawn > 0, self._miniature.epoch_examples, 0)
+        return np.where(drawn > 0, self._simulation.epoch_examples, 0)
 
     @property
     def overflow(self) -> str:
@@ -143,7 +150,7 @@ class Forecast:
     @property
     def units(self) -> set[str]:
         """The units of the rates, in the mixture and its sub-mixtures."""
-        nodes = [self.recipe.root]
+        nodes = [self.engine.root]
         for node in nodes:  # The list grows, level by level.
             nodes += [member for member in node.members if member.members]
         return {node.unit for node in nodes}
@@ -152,7 +159,7 @@ class Forecast:
         examples = self._epoch_examples()
         if np.isnan(examples).any():
             return None
-        return math.ceil(round(self._miniature.epoch_rows(examples)) / self._batch_size)
+        return math.ceil(round(self._simulation.epoch_rows(examples)) / self._batch_size)
 
     def tasks(self) -> list[dict[str, Any]]:
         """Returns the figures of each task."""
@@ -207,10 +214,10 @@ class Forecast:
         }
 
     def _padding(self, course: Course, row_count: float, names: Mapping[str, str]) -> dict:
-        room = self.recipe.layout.room
+        room = self.engine.layout.room
         spare = 1 - course.filled / (row_count * np.array(list(room.values())))
         return {
-            "padding": float(1 - course.filled.sum() / (row_count * self.recipe.row_size)),
+            "padding": float(1 - course.filled.sum() / (row_count * self.engine.row_size)),
             "by_feature": {
                 names.get(key, key): float(share) for key, share in zip(room, spare, strict=True)
             },
@@ -241,7 +248,7 @@ class Forecast:
                 row_count = self._stage_ends()[-1] * self._batch_size
                 figures = self._padding(self._course, row_count, names)
             else:
-                course = self._miniature.packed(examples, packing)
+                course = self._simulation.packed(examples, packing)
                 figures = self._padding(course, course.rows, names)
             entries.append({"strategy": strategy, "exact": is_exact, **figures})
         return entries
@@ -258,7 +265,7 @@ class Forecast:
         limit = len(shares)
         points = np.unique(np.linspace(0, limit - 1, _CONTEXT_POINTS).round().astype(int))
         return {
-            "feature": dry_run.context_feature(self.recipe),
+            "feature": dry_run.context_feature(self.engine),
             "limit": limit,
             "mean": float(shares @ np.arange(limit)),
             "median": int(np.flatnonzero(at_least >= 0.5)[-1]),

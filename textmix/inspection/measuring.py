@@ -5,18 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from textmix.cache.read import splits as cached
 from textmix.compiler import checks, losses
+from textmix.compiler.arguments import DatasetArguments
+from textmix.compiler.tasks import Outputs, labelled
+from textmix.compiler.trees import Compiler
 from textmix.converters import fitting
 from textmix.core import blocks, columns
 from textmix.core.blocks import Block, Count
 from textmix.core.dtypes import dtype_of
-from textmix.core.errors import TextmixError
-from textmix.core.steps import describe
+from textmix.definitions import Provider, TaskDefinition
 from textmix.inspection import sampling, tracing
-from textmix.inspection.sampling import Leg, Part
+from textmix.inspection.sampling import Leg
 from textmix.preprocessors import eos
-from textmix.readers.requests import ReadRequest
-from textmix.registry import statistics
+from textmix.sources import counts
 from textmix.vocabularies.feature import Feature
 
 _TRACED = 64
@@ -123,33 +125,42 @@ def _tokens(legs: list[Leg], key: str, feature: Feature) -> Tokens:
     )
 
 
-def _read_in_an_epoch(task: Any, parts: list[Part], leg: Leg, request: ReadRequest) -> int | None:
+def _read_in_an_epoch(task: Provider, legs: list[Leg], given: DatasetArguments) -> int | None:
     """Returns how many examples an epoch has where the last leg starts."""
+    leg = legs[-1]
     if leg.whole:
         return leg.read
-    if not sampling.is_opaque(task) and not parts[-1].pipeline.staged:
-        if request.use_cached:
-            return task.get_cached_stats(request.split)["examples"]
-        if (known := statistics.known_examples(task.source, request.split)) is not None:
+    if isinstance(task, TaskDefinition) and not sampling.is_opaque(task) and len(legs) == 1:
+        if given.use_cached:
+            return cached.open_split(task, given.split).rows
+        if (known := counts.known_examples(task.source, given.split)) is not None:
             return known
-        if not parts[0].slowness:  # Files end, so a scan does. A user's dataset may not.
-            return task.num_input_examples(request.split)
+        source, _ = leg.results[0]
+        if not source.slowness:  # Files end, so a scan does. A user's dataset may not.
+            return task.num_input_examples(given.split)
     return leg.count()
 
 
-def _measure(task: Any, request: ReadRequest, size: int) -> Measured:
+def _measure(
+    compiler: Compiler, task: Provider, outputs: Outputs, share: float, size: int
+) -> Measured:
     features = task.output_features
-    checks.check_lengths(task, request.sequence_length)
-    parts = sampling.parts_of(task, request)
-    legs = traced = sampling.sample(parts, request, size)
-    if len(legs) > 1:  # Only in the source's order do all legs start with the same example.
-        ordered = dataclasses.replace(request, shuffle=False)
-        traced = sampling.sample(sampling.parts_of(task, ordered), ordered, _TRACED)
-    leg, block = legs[-1], legs[-1].block
+    checks.check_lengths(task, outputs.lengths)
+
+    def sampled(shuffle: bool, count: int) -> list[Leg]:
+        given = dataclasses.replace(compiler.arguments, shuffle=shuffle)
+        parts = sampling.parts_of(Compiler(given, compiler.resources), task, outputs, share)
+        return sampling.sample(parts, count)
+
+    legs = sampled(may_shuffle(task), size)
+    # Only in the source's order do all legs start with the same example.
+    traced = sampled(False, _TRACED) if len(legs) > 1 else legs
+    leg = legs[-1]
+    block = leg.block
     keys = [
         k for k, f in features.items() if k in leg.schema.spec and f.rank and not f.aligned_with
     ]
-    read = _read_in_an_epoch(task, parts, leg, request)
+    read = _read_in_an_epoch(task, legs, compiler.arguments)
     totals = [blocks.totals(each.block.tally, 1)[0] for each in legs]
     passing = [
         1 - t[Count.FILTERED] / max(each.read, 1) for t, each in zip(totals, legs, strict=True)
@@ -173,14 +184,13 @@ def _measure(task: Any, request: ReadRequest, size: int) -> Measured:
     )
 
 
-def measure(task: Any, request: ReadRequest, size: int) -> Measured:
-    buffer = getattr(task, "shuffle_buffer_size", 1000)
-    request = dataclasses.replace(
-        request.ordered(buffer=buffer), task=task.name, shuffle=bool(buffer)
-    )
-    try:
-        return _measure(task, request, size)
-    except (TextmixError, OSError) as error:
-        if str(error).startswith(f"Task {task.name!r}"):
-            raise
-        raise TextmixError(request.label + describe(error)) from error
+def may_shuffle(task: Provider) -> bool:
+    return not isinstance(task, TaskDefinition) or bool(task.shuffle_buffer_size)
+
+
+def measure(
+    compiler: Compiler, task: Provider, outputs: Outputs, share: float, size: int
+) -> Measured:
+    """Measures about `size` examples of a task, with its `share` of the memory."""
+    with labelled(task.name, compiler.arguments.split):
+        return _measure(compiler, task, outputs, share, size)

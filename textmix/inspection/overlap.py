@@ -10,16 +10,16 @@ import numpy as np
 import pyarrow as pa
 import tqdm
 
+from textmix.compiler.tasks import labelled
 from textmix.core import columns, dtypes, providers
 from textmix.core.blocks import DOCUMENT, PLACE, Block
 from textmix.core.errors import TextmixError
 from textmix.core.functions import unwrapped
-from textmix.core.steps import describe
+from textmix.definitions import TaskDefinition, source_pipeline
 from textmix.inspection import ngrams
 from textmix.preprocessors.pipeline import Pipeline
 from textmix.readers import document_ids
 from textmix.readers.chunks import Location
-from textmix.readers.requests import ReadRequest
 from textmix.registry import statistics
 from textmix.runtime import threads
 from textmix.vocabularies.passthrough import PassThroughVocabulary
@@ -34,24 +34,21 @@ class TaskText:
     The task's excluded documents are left out. `with_ids` lets `ids` name the others.
     """
 
-    def __init__(self, task: Any, split: str, with_ids: bool = False):
+    def __init__(self, task: TaskDefinition, split: str, with_ids: bool = False):
         providers.check_split(task, split)
-        self.name, self.split = task.name, split
-        request = ReadRequest(split, task=task.name)
-        if with_ids or task.exclude is not None:
-            request = request.wanting(ids=task.id_field)
+        self.name = task.name
+        self.split = split
         self._features = {k: f for k, f in task.output_features.items() if not f.aligned_with}
-        try:
-            pipeline = Pipeline.of(task.source._epochs, request)
-        except (TextmixError, OSError) as error:
-            message = describe(error).removeprefix(request.label)
-            raise TextmixError(request.label + message) from error
+        with labelled(task.name, split):
+            pipeline = source_pipeline(task, split)
+        if with_ids or task.exclude is not None:
+            pipeline = pipeline.with_ids(task.id_field)
         if task.exclude is not None:
             pipeline = pipeline.then(task._exclusions().step(pipeline.schema))
         for step in [*task._steps(True, None), *task._steps(False, None)]:
             if unwrapped(step.function) in statistics.TOKENIZERS or self._is_tokenized(pipeline):
                 break
-            pipeline = pipeline.apply(step, request)
+            pipeline = pipeline.apply([step])
         self._keys = [
             key
             for key, kind in self._dtypes(pipeline).items()
@@ -60,15 +57,15 @@ class TaskText:
         ]
         if not self._keys:
             raise TextmixError(
-                f"{request.label}none of {list(self._features)} is text, or has a vocabulary that "
+                f"{pipeline.label}none of {list(self._features)} is text, or has a vocabulary that "
                 "can decode it. Compare the task that holds the original text."
             )
         if with_ids and not pipeline.has_ids:
             raise TextmixError(
-                f"{request.label}its documents' ids are unknown, so they cannot be listed. That is "
-                "so behind a source or step that works on a tf.data.Dataset, or joins documents."
+                f"{pipeline.label}its documents' ids are unknown, so they cannot be listed. That "
+                "is so behind a source or step that works on a tf.data.Dataset, or joins documents."
             )
-        self._plan = pipeline.plan(request)
+        self._plan = pipeline.one_pass()
 
     def _dtypes(self, pipeline: Pipeline) -> dict[str, Any]:
         spec = pipeline.schema.spec if isinstance(pipeline.schema.spec, dict) else {}
@@ -99,7 +96,7 @@ class TaskText:
                 yield column, owners
 
     def locate(self, place: int) -> "Place":
-        found = self._plan.locate(0, place) if self._plan.locate else None
+        found = self._plan.locate(place) if self._plan.locate else None
         if isinstance(found, Location):
             return Place(self.name, found.path, found.number)
         return Place(self.name, None, None)
@@ -109,7 +106,7 @@ class TaskText:
         locate: Any = self._plan.locate
         places = sorted(documents)
         bar = tqdm.tqdm(places, self.name, unit=" ids", delay=1, leave=False, disable=None)
-        ids = [locate(0, place).id for place in bar]
+        ids = [locate(place).id for place in bar]
 
         for place, text, hashed in zip(places, ids, document_ids.hashes(ids).tolist(), strict=True):
             is_one_line = bool(text.strip()) and "\n" not in text and "\r" not in text

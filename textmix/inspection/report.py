@@ -7,19 +7,23 @@ from typing import Any
 import numpy as np
 import tqdm
 
-from textmix.compiler import checks, members, rows
+from textmix.cache.read import splits as cached
+from textmix.compiler import arguments, checks, rows
+from textmix.compiler.arguments import DatasetArguments
+from textmix.compiler.resources import HostResources
+from textmix.compiler.tasks import Outputs, Trimming
+from textmix.compiler.trees import Compiler
 from textmix.converters.decoder import LMFeatureConverter
 from textmix.converters.naming import converter_named, packing_named
 from textmix.core import providers
 from textmix.core.dtypes import dtype_of
 from textmix.core.errors import TextmixError
+from textmix.definitions import Provider, TaskDefinition, caps_of, tasks_of
 from textmix.inspection import drawing, findings, lengths
 from textmix.inspection.forecasts import Forecast, mixes_itself
 from textmix.inspection.lengths import ratio
-from textmix.inspection.measuring import Measured, measure
+from textmix.inspection.measuring import Measured, may_shuffle, measure
 from textmix.order import dealing
-from textmix.readers.requests import Host, ReadRequest, read_request
-from textmix.registry.mixture import Mixture
 from textmix.schedule.options import Packing, truncates
 
 DEFAULT_LENGTH = 512
@@ -30,7 +34,7 @@ _SIDES = {
 }
 
 
-def _limits(provider: Any, given: Mapping[str, int] | None) -> dict[str, int]:
+def _limits(provider: Provider, given: Mapping[str, int] | None) -> dict[str, int]:
     features = provider.output_features
     keys = [key for key, each in features.items() if each.rank and not each.aligned_with]
     if not keys:
@@ -43,7 +47,7 @@ def _limits(provider: Any, given: Mapping[str, int] | None) -> dict[str, int]:
     return {key: given[key] for key in keys}
 
 
-def _converter(name: str, provider: Any, keys: Sequence[str]) -> str:
+def _converter(name: str, provider: Provider, keys: Sequence[str]) -> str:
     """Settles `auto`, which is `none` for features that no ready converter takes."""
     if name != "auto":
         return name
@@ -53,7 +57,9 @@ def _converter(name: str, provider: Any, keys: Sequence[str]) -> str:
     return {("inputs", "targets"): "enc_dec", ("targets",): "lm"}.get(tuple(sorted(keys)), "none")
 
 
-def _notes(provider: Any, left_out: list[str], tasks: list[Measured], split: str) -> Iterator[str]:
+def _notes(
+    provider: Provider, left_out: list[str], tasks: list[Measured], split: str
+) -> Iterator[str]:
     def some(names: list[str]) -> str:
         return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
 
@@ -93,17 +99,17 @@ def _task(task: Measured, limits: Mapping[str, int]) -> dict[str, Any]:
 
 
 def _measured(
-    provider: Any, tasks: Sequence[Any], request: ReadRequest, packing: Packing, size: int
+    compiler: Compiler, provider: Provider, tasks: Sequence[Provider], packing: Packing, size: int
 ) -> list[Measured]:
     """Measures each task, trimmed only if the run trims it."""
-    splits = rows.splits_by_default(provider, request, LMFeatureConverter(pack=packing))
-    request = dataclasses.replace(request, share=1 / len(tasks))
+    limits = compiler.arguments.sequence_length
+    splits = rows.splits_by_default(provider, limits, LMFeatureConverter(pack=packing))
 
     measured = []
     for task in tqdm.tqdm(tasks, "Sampling", unit=" tasks", delay=2, leave=False, disable=None):
         is_whole = not truncates(packing) or (splits and rows.is_split_by_default(task))
-        wanted = request.wanting(trims=not is_whole, keep_overlong=is_whole)
-        measured.append(measure(task, wanted, size))
+        outputs = Outputs(limits, trimming=Trimming.NONE if is_whole else Trimming.ALL)
+        measured.append(measure(compiler, task, outputs, 1 / len(tasks), size))
     return measured
 
 
@@ -114,11 +120,11 @@ def _sides(converter: str, keys: Sequence[str]) -> list[list[str]]:
     return _SIDES.get(converter) or [[key] for key in keys]
 
 
-def _file_concerns(task: Any, request: ReadRequest, lanes: int) -> dict[str, str]:
-    if request.use_cached or not hasattr(task, "source"):
+def _file_concerns(task: Provider, given: DatasetArguments, lanes: int) -> dict[str, str]:
+    if given.use_cached or not isinstance(task, TaskDefinition):
         return {}
-    listing = task.source._listing(request.split)
-    return dict(dealing.concerns(listing, lanes)) if listing else {}
+    listing = task.source._listing(given.split)
+    return dict(dealing.concerns(listing.table, lanes)) if listing else {}
 
 
 def _features(
@@ -138,7 +144,7 @@ def _features(
 
 
 def inspect(
-    name: Any,
+    name: Provider | str,
     split: str = "train",
     *,
     sequence_length: Mapping[str, int] | None = None,
@@ -156,46 +162,47 @@ def inspect(
     """Returns the report. The arguments are the flags of `textmix inspect`."""
     provider = providers.find(name)
     limits = _limits(provider, sequence_length)
-    request = read_request(split, limits, seed, None, 1, use_cached=use_cached)
-    every = provider.tasks if isinstance(provider, Mixture) else [provider]
-    if not (present := [task for task in every if members.has_split(task, request)]):
+    given = arguments.checked(split, limits, seed=seed, use_cached=use_cached)
+    resources = HostResources(warns_of_eos=False)  # The report warns of it instead.
+    every = tasks_of(provider)
+    present = [task for task in every if cached.has_split(task, given.split, use_cached)]
+    if not present:
         providers.check_split(provider, split)
 
     # Where the run would stop at a long example, the report counts them all.
     pack = packing_named(packing, "drop" if overflow == "error" else overflow)
     options = pack if isinstance(pack, Packing) else Packing()
     size = sample_size or int(np.clip(100_000 // len(present), 256, 4096))
-    tasks = _measured(provider, present, request, options, size)
+    tasks = _measured(Compiler(given, resources), provider, present, options, size)
 
     keys = [key for key in limits if any(key in task.features for task in tasks)]
     converter_name = _converter(feature_converter, provider, keys)
     converter = converter_named(converter_name, keys, pack, bos_id)
     sides = _sides(converter_name, keys)
-    # A cache's recorded steps depend on the features that are read, so they cannot be reused.
     real = dataclasses.replace(
-        request,
+        given,
         sequence_length={key: limits[key] for key in keys},
-        shuffle=all(getattr(task, "shuffle_buffer_size", True) for task in present),
-        host=Host() if use_cached else request.host,
+        shuffle=all(map(may_shuffle, present)),
     )
-    forecast = Forecast(provider, converter, real, tasks, batch_size, lanes, steps)
+    compiler = Compiler(real, resources)
+    forecast = Forecast(compiler, provider, converter, tasks, batch_size, lanes, steps)
 
     entries: list[dict[str, Any]] = [
-        _task(measured, limits) | figures | {"lanes": _file_concerns(task, request, lanes)}
+        _task(measured, limits) | figures | {"lanes": _file_concerns(task, given, lanes)}
         for task, measured, figures in zip(present, tasks, forecast.tasks(), strict=True)
     ]
     features = _features(tasks, [entry["example_share"] for entry in entries], limits)
     entries.sort(key=lambda entry: -entry["example_share"])
 
-    root = forecast.recipe.root
+    root = forecast.engine.root
     sampled = any(not task.whole for task in tasks)
-    rates_change = bool(steps) and (len(root.stages) > 1 or bool(getattr(provider, "_caps", None)))
+    rates_change = bool(steps) and (len(root.stages) > 1 or bool(caps_of(provider)))
 
     def is_estimated(unit: str) -> bool:
         is_converted = sampled and forecast.units != {unit}
         return not forecast.is_exact and len(tasks) > 1 and (rates_change or is_converted)
 
-    plan = forecast.recipe.plan(real.shard, real.load)
+    plan = compiler.plan(forecast.engine)
     left_out = [task.name for task in every if task not in present]
     return {
         "format_version": 1,

@@ -3,18 +3,21 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any
 
-from textmix.compiler import provider_plan
-from textmix.compiler import tasks as task_plan
+from textmix.compiler import tasks
+from textmix.compiler.resources import TaskData
+from textmix.compiler.tasks import Outputs, Trimming
+from textmix.compiler.trees import Compiler
 from textmix.core import blocks, providers, specs, trimming
 from textmix.core.blocks import Block
 from textmix.core.steps import Schema, Step, Transform
 from textmix.core.streams import Cursor
+from textmix.definitions import Provider, TaskDefinition
+from textmix.order import defaults
+from textmix.order.orders import LaneOrder
 from textmix.preprocessors.pipeline import Pipeline
 from textmix.readers import epochs
 from textmix.readers.plans import Plan
-from textmix.readers.requests import ReadRequest
 
 _SAMPLE_BYTES = 32 << 20
 _GROWTH = 8  # A sample grows by this factor, twice at most, where few examples come of it.
@@ -27,23 +30,19 @@ class Part:
 
     Attributes:
       name: What the report calls it.
-      pipeline: The task up to and with this part.
+      schema: That of the examples after it.
       transforms: The block steps that it added.
-      reads: Whether it starts a stream, as the source and a step on a real dataset do.
+      records: If it starts a stream, as the source and a step on a real dataset do, one epoch.
+      row_bytes: About how large one of those is after `transforms`, if they fetch its data.
+      slowness: Why it handles one example at a time, if it does.
     """
 
     name: str
-    pipeline: Pipeline
-    transforms: tuple[Transform, ...]
-    reads: bool
-
-    @property
-    def slowness(self) -> str | None:
-        """Why the part handles one example at a time, if it does."""
-        if self.reads and self.pipeline.source(0).per_example:
-            return "dataset" if self.pipeline.staged else "source"
-        looping = any(isinstance(each, Step) and each.per_example for each in self.transforms)
-        return "loop" if looping else None
+    schema: Schema
+    transforms: tuple[Transform, ...] = ()
+    records: Plan | None = None
+    row_bytes: float = 1.0
+    slowness: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,44 +69,80 @@ class Leg:
 
     @property
     def schema(self) -> Schema:
-        return self.results[-1][0].pipeline.schema
+        return self.results[-1][0].schema
 
 
-def is_opaque(task: Any) -> bool:
+def is_opaque(task: Provider) -> bool:
     """Returns whether a provider makes its dataset in a way of its own."""
-    return not hasattr(task, "_steps") or providers.is_overridden(task, "get_dataset")
+    return not isinstance(task, TaskDefinition) or providers.is_overridden(task, "get_dataset")
 
 
-def _opaque_parts(task: Any, request: ReadRequest) -> list[Part]:
-    plan = provider_plan.plan_for(task, request.wanting(trims=False))
-    pipeline = Pipeline(lambda epoch: plan, plan.schema, shuffled=True)
-    lengths = {k: n for k, n in (request.sequence_length or {}).items() if k in plan.schema.spec}
-    trim = (trimming.trim_step(plan.schema, lengths),) if lengths and request.wanted.trims else ()
-    return [
-        Part("get_dataset", pipeline, (), True),
-        Part("trim", pipeline.then(*trim), trim, False),
-    ]
+def _of_steps(name: str, schema: Schema, transforms: tuple[Transform, ...]) -> Part:
+    loops = any(isinstance(step, Step) and step.per_example for step in transforms)
+    return Part(name, schema, transforms, slowness="loop" if loops else None)
 
 
-def parts_of(task: Any, request: ReadRequest) -> list[Part]:
+def _opaque_parts(compiler: Compiler, task: Provider, outputs: Outputs) -> list[Part]:
+    trims = outputs.trimming is Trimming.ALL
+    untrimmed = dataclasses.replace(outputs, trimming=Trimming.STEPS) if trims else outputs
+    plan = compiler.examples(task, untrimmed)
+    slowness = "source" if plan.per_example else None
+    source = Part("get_dataset", plan.schema, records=plan, slowness=slowness)
+
+    lengths = {
+        key: size for key, size in (outputs.lengths or {}).items() if key in plan.schema.spec
+    }
+    if not lengths or not trims:
+        return [source, Part("trim", plan.schema)]
+    trim = trimming.trim_step(plan.schema, lengths)
+    return [source, Part("trim", trim.schema, (trim,))]
+
+
+def _reading(
+    name: str, pipeline: Pipeline, lane: LaneOrder, compiler: Compiler, share: float
+) -> Part:
+    """Returns the part that reads a pipeline's source, with all its fields."""
+    lane_epochs = epochs.shuffled(pipeline.source.epochs(lane, compiler.budget(share)))
+    plan = lane_epochs.plan(0)
+    slowness = None
+    if lane_epochs.per_example:
+        slowness = "dataset" if pipeline.has_dataset_steps else "source"
+
+    transforms = (*plan.steps, *pipeline.transforms)
+    records = dataclasses.replace(plan, steps=(), schema=lane_epochs.schema)
+    return Part(name, pipeline.schema, transforms, records, lane_epochs.row_bytes, slowness)
+
+
+def parts_of(compiler: Compiler, task: Provider, outputs: Outputs, share: float) -> list[Part]:
     """Returns the parts of the same pipeline that `get_dataset` builds."""
     if is_opaque(task):
-        return _opaque_parts(task, request)
-    request.once((task.name, "EOS"), lambda: itertools.count(1))  # The report warns of it instead.
-    pipeline = task_plan._origin(task, request)[0]
-    parts = [Part("cache" if request.use_cached else "source", pipeline, pipeline.transforms, True)]
+        return _opaque_parts(compiler, task, outputs)
+    assert isinstance(task, TaskDefinition)
 
-    def add(name: str, after: Pipeline) -> None:
-        before = parts[-1].pipeline
-        reads = len(after.staged) > len(before.staged)
-        parts.append(Part(name, after, after.transforms[len(before.transforms) :], reads))
+    given = compiler.arguments
+    order = defaults.choose(
+        seed=given.seed,
+        shuffle=given.shuffle,
+        is_indexed=given.use_cached,
+        share=share,
+        buffer=task.shuffle_buffer_size,
+    )
+    lane = LaneOrder(order, task.name)
+    data = TaskData(task, given.split, given.use_cached)
+    compiled = compiler.resources.compiled(data, outputs, order)
 
-    steps = [] if request.use_cached else task._steps(True, None)
-    for step in [*steps, *task._steps(False, request.sequence_length)]:
-        step = task_plan._untrimmed(step, task) if request.wanted.keep_overlong else step
-        add(step.name, parts[-1].pipeline.apply(step, request))
-    add("trim", task_plan._finished(parts[-1].pipeline, task, request))
-    return parts
+    pipeline = tasks.first_steps(task, compiled.source, compiled.cache)
+    parts = [_reading("cache" if given.use_cached else "source", pipeline, lane, compiler, share)]
+    for step in compiled.pipeline.recorded:
+        pipeline = pipeline.extended(step)
+        name = step.preprocessor.name
+        if step.transforms is None:
+            parts.append(_reading(name, pipeline, lane, compiler, share))
+        else:
+            parts.append(_of_steps(name, pipeline.schema, step.transforms))
+
+    last_steps = compiled.pipeline.transforms[len(pipeline.transforms) :]
+    return [*parts, _of_steps("trim", compiled.pipeline.schema, last_steps)]
 
 
 def _through(plan: Plan, transform: Transform, block: Block) -> Block:
@@ -117,18 +152,24 @@ def _through(plan: Plan, transform: Transform, block: Block) -> Block:
     return blocks.concatenate(found) if found else Block.of(specs.empty(transform.schema.spec))
 
 
-def _leg(parts: list[Part], request: ReadRequest, size: int, count_to: int) -> Leg:
-    first = parts[0].pipeline
-    plan = (first.source if first.shuffled else epochs.shuffled(first.source, request))(0)
+def _leg(parts: list[Part], size: int, count_to: int) -> Leg:
+    first = parts[0]
+    plan = first.records
+    assert plan is not None
     cursor = Cursor(plan.open)
     read = cursor.fitting(min(size, max(int(_SAMPLE_BYTES / first.row_bytes), 1)), _SAMPLE_BYTES)
     taken = [Block.of(specs.empty(plan.schema.spec)), *cursor.parts(read)]
     if whole := not cursor.ready():
         taken += [block for block, _ in cursor.ending()]
-    block, changes, results = blocks.concatenate(taken), [], []
+
+    block = blocks.concatenate(taken)
+    changes = []
+    results = []
     for part in parts:
         for transform in part.transforms:
-            changes.append((transform, block, block := _through(plan, transform, block)))
+            before = block
+            block = _through(plan, transform, before)
+            changes.append((transform, before, block))
         results.append((part, block))
 
     def count() -> int | None:
@@ -140,13 +181,13 @@ def _leg(parts: list[Part], request: ReadRequest, size: int, count_to: int) -> L
     return Leg(changes, results, read, whole, count)
 
 
-def sample(parts: list[Part], request: ReadRequest, size: int) -> list[Leg]:
+def sample(parts: list[Part], size: int) -> list[Leg]:
     """Reads about `size` examples at each part that reads, and follows them from there."""
-    starts = [index for index, part in enumerate(parts) if part.reads]
+    starts = [index for index, part in enumerate(parts) if part.records]
     legs = []
     for start, stop in itertools.pairwise([*starts, len(parts)]):
         for wanted in (size, size * _GROWTH, size * _GROWTH**2):
-            leg = _leg(parts[start:stop], request, wanted, size * _COUNTED_SAMPLES)
+            leg = _leg(parts[start:stop], wanted, size * _COUNTED_SAMPLES)
             if leg.whole or leg.read < wanted or len(leg.block) * _GROWTH >= size:
                 break
         legs.append(leg)

@@ -15,7 +15,7 @@ import numpy as np
 from textmix.core import pieces
 from textmix.core.blocks import Count
 from textmix.core.shards import WHOLE, ShardInfo
-from textmix.engine.engine import Feed, Purpose, Recipe
+from textmix.engine.engine import Engine
 from textmix.inspection import dry_run
 from textmix.inspection.dry_run import Course
 from textmix.inspection.measuring import Measured
@@ -51,9 +51,9 @@ class Sample:
         return float(self.sizes.sum() / len(self.sizes)) if len(self.sizes) else 1.0
 
 
-def sample_of(feed: Feed, task: Measured) -> Sample:
+def sample_of(engine: Engine, queue: int, task: Measured) -> Sample:
     """Reads as many examples as were measured, through the reader that a run has."""
-    reader = feed.reader(WHOLE, Purpose.REPLAY)
+    reader = engine.reader(queue, WHOLE, lengths_only=True)
     link = reader.origin(Bookmark())
     tables = [link.pieces]
     while link.after.number < task.count:
@@ -84,17 +84,17 @@ def _flat(examples: np.ndarray) -> Node:
     return Node("", members=members, stages={0: rates})
 
 
-class Miniature:
-    """A recipe whose queues give their samples over and over."""
+class Simulation:
+    """An engine whose queues give their samples over and over."""
 
-    def __init__(self, recipe: Recipe, samples: Sequence[Sample]):
-        self._recipe = dataclasses.replace(recipe, after=())
+    def __init__(self, engine: Engine, samples: Sequence[Sample]):
+        self._engine = dataclasses.replace(engine, after=())
         self._samples = samples
         self._mean_tokens = np.array([sample.mean_tokens for sample in samples])
         self.epoch_examples = np.array([sample.epoch_examples for sample in samples])
 
     def _rows_for(self, piece_count: int) -> int:
-        pieces_a_row = max(self._recipe.row_size / self._mean_tokens.min(), 1)
+        pieces_a_row = max(self._engine.row_size / self._mean_tokens.min(), 1)
         return max(int(piece_count / pieces_a_row), _FEWEST_ROWS)
 
     def _reckon(self, limits: np.ndarray, position: Position) -> np.ndarray:
@@ -127,20 +127,20 @@ class Miniature:
         limits = np.full(len(self._samples), np.inf) if limits is None else limits
         limits = np.where([len(sample.sizes) for sample in self._samples], limits, 0)
 
-        feeds = []
-        for feed, sample, limit in zip(self._recipe.feeds, self._samples, limits, strict=True):
-            reader: Any = LengthsReader(sample.sizes, math.ceil(min(limit, mixing.NEVER // 2)))
-            feeds.append(dataclasses.replace(feed, reader=_giving(reader)))
+        readers: list[Any] = [
+            LengthsReader(sample.sizes, math.ceil(min(limit, mixing.NEVER // 2)))
+            for sample, limit in zip(self._samples, limits, strict=True)
+        ]
 
-        layout = self._recipe.layout
+        layout = self._engine.layout
         layout = dataclasses.replace(layout, packing=packing or layout.packing)
-        recipe = dataclasses.replace(self._recipe, root=root, feeds=feeds, layout=layout)
+        engine = dataclasses.replace(self._engine, root=root, layout=layout)
         reckon = functools.partial(self._reckon, limits)
-        return dry_run.follow(recipe, ShardInfo(0, lanes), ends, reckon)
+        return dry_run.follow(engine, engine.lane_of(ShardInfo(0, lanes), readers), ends, reckon)
 
     def at_rates(self, rates: Mapping[str, float]) -> Course:
         """Returns some rows at the rates of one stage, with sub-mixtures in their first."""
-        root = _in_first_stage(dataclasses.replace(self._recipe.root, stages={0: rates}))
+        root = _in_first_stage(dataclasses.replace(self._engine.root, stages={0: rates}))
         return self._follow(root, [self._rows_for(_STEADY_PIECES)])
 
     def packed(self, examples: np.ndarray, packing: Packing) -> Course:
@@ -164,8 +164,4 @@ class Miniature:
 
         is_known = self.epoch_examples > 0
         limits = max_epochs * np.where(is_known, self.epoch_examples, np.inf) / lanes
-        return self._follow(self._recipe.root, ends.tolist(), lanes, limits).scaled(lanes)
-
-
-def _giving(reader: Any) -> Any:
-    return lambda shard, purpose: reader
+        return self._follow(self._engine.root, ends.tolist(), lanes, limits).scaled(lanes)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from textmix.compiler.members import tasks_of
 from textmix.core.errors import TextmixError, check_positive, choices
+from textmix.definitions import Provider, tasks_of
 from textmix.registry.mixture import checked_rate
 
 
@@ -42,7 +42,7 @@ def checked_lengths(lengths: Any) -> dict[str, Any]:
     return dict(lengths)
 
 
-def checked_rates(rates: Any, provider: Any) -> dict[str, float]:
+def checked_rates(rates: Any, provider: Provider) -> dict[str, float]:
     tasks = {task.name: task for task in tasks_of(provider)}
     if not isinstance(rates, Mapping):
         raise TextmixError(f"Give the rates by task name, as {dict.fromkeys(tasks, 1)!r:.80}.")

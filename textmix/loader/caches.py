@@ -2,46 +2,56 @@
 
 import threading
 import time
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
 from absl import logging
 
 from textmix import files
 from textmix.cache import directories
 from textmix.cache.read import splits as cached
-from textmix.cache.read.splits import CachedSplit
-from textmix.compiler.members import tasks_of
+from textmix.cache.read.splits import CachedSplit, CacheVersion
 from textmix.core.errors import TextmixError
+from textmix.definitions import TaskDefinition, tasks_of
 from textmix.loader.log import Phase
 from textmix.loader.runs import Run
 from textmix.loader.settings import Differences
-from textmix.readers.requests import Pin
+from textmix.order import kinds
 
+T = TypeVar("T")
 _LOOK_EVERY_SECONDS = 600
 
 
-def _in_use(run: Run, phase: Phase) -> list[tuple[Any, Pin]]:
+def _in_use(run: Run, phase: Phase) -> list[tuple[TaskDefinition, CacheVersion]]:
     """Returns each of the loader's cached tasks, with the last version that has joined."""
-    pins = run.pins(phase) or {}
-    tasks = [task for task in tasks_of(run.provider) if task.name in pins]
-    return [(task, pins[task.name][-1]) for task in tasks if pins[task.name][-1].version]
+    versions = run.versions(phase)
+    in_use = []
+    for task in tasks_of(run.provider):
+        last = versions.get(task.name, [CacheVersion()])[-1]
+        if last.name and isinstance(task, TaskDefinition):
+            in_use.append((task, last))
+    return in_use
 
 
-def _each(request: Any, run: Run, phase: Phase) -> list[Any]:
-    """Calls `request` with each task and its version, side by side if the caches are remote."""
+def _each(ask: Callable[[TaskDefinition, CacheVersion], T], run: Run, phase: Phase) -> list[T]:
+    """Calls a function with each task and its version, side by side if the caches are remote."""
     folders = directories.get_global_cache_dirs()
-    return files.map_requests(lambda pair: request(*pair), _in_use(run, phase), folders)
+    return files.map_requests(lambda pair: ask(*pair), _in_use(run, phase), folders)
 
 
-def _opened(run: Run, task: Any, pin: Pin) -> tuple[CachedSplit, CachedSplit | None]:
+def _opened(
+    run: Run, task: TaskDefinition, version: CacheVersion
+) -> tuple[CachedSplit, CachedSplit | None]:
     """Returns the version in use, and the newest if that has other examples."""
-    split = run.request.split
+    split = run.arguments.split
     newest = cached.open_split(task, split, judge=False)
-    if newest.version == pin.version:
+    if isinstance(newest, CachedSplit) and newest.version == version.name:
         return newest, None
-    current = cached.open_pinned(task, split, pin, run.order_version(task.name))
-    if newest.version is None or newest.identity(2) == current.identity(2):
+
+    is_format1 = task.name in run.orders and kinds.is_format1(run.orders[task.name])
+    current = cached.open_version(task, split, version, is_format1)
+    assert isinstance(current, CachedSplit)  # SeqIO's caches have no versions.
+    if not isinstance(newest, CachedSplit) or newest.identity() == current.identity():
         return current, None
     return current, newest
 
@@ -49,8 +59,8 @@ def _opened(run: Run, task: Any, pin: Pin) -> tuple[CachedSplit, CachedSplit | N
 def joins(run: Run, phase: Phase) -> tuple[dict[str, Any], Differences]:
     """Returns `Phase.joins` with the newest version of each cache, and what changes in words."""
 
-    def newer(task: Any, pin: Pin) -> tuple[str, list[str], str] | None:
-        current, newest = _opened(run, task, pin)
+    def newer(task: TaskDefinition, version: CacheVersion) -> tuple[str, list[str], str] | None:
+        current, newest = _opened(run, task, version)
         if newest is None:
             return None
         newest.judge(task, source=False)
@@ -61,12 +71,12 @@ def joins(run: Run, phase: Phase) -> tuple[dict[str, Any], Differences]:
         )
         if not added.is_exact:
             sentence += ", and perhaps others from the next epoch on, as their files are unknown"
-        return task.name, [newest.version, newest.identity(2)], sentence
+        return task.name, [newest.version, newest.identity()], sentence
 
     joined = dict(phase.joins)
     differences = {}
-    for name, version, sentence in filter(None, _each(newer, run, phase)):
-        joined[name] = [*joined.get(name, ()), version]
+    for name, newer_version, sentence in filter(None, _each(newer, run, phase)):
+        joined[name] = [*joined.get(name, ()), newer_version]
         differences[f"version of {name}"] = sentence
     return joined, differences
 
@@ -75,8 +85,8 @@ class Watch:
     """Judges each cache before the first batch that may need it, and later looks for newer ones.
 
     Args:
-      saved: The fingerprints of the state from which the run goes on. Their tasks keep their
-        versions, whatever has become of their sources.
+      saved: The tasks of the state from which the run goes on. They keep their versions, whatever
+        has become of their sources.
     """
 
     def __init__(self, saved: Collection[str] = ()):
@@ -87,28 +97,30 @@ class Watch:
         self._next_look = time.monotonic() + _LOOK_EVERY_SECONDS
 
     def before_batch(self, run: Run, phase: Phase) -> None:
-        if not run.request.use_cached:
+        if not run.arguments.use_cached:
             return
         if run.fingerprints is not self._seen:  # A task may have joined.
-            _each(lambda task, pin: self._judge(run, task, pin), run, phase)
+            _each(lambda task, version: self._judge(run, task, version), run, phase)
             self._seen = run.fingerprints
-        elif run.request.shard.index == 0 and time.monotonic() > self._next_look:
+        elif run.arguments.shard.index == 0 and time.monotonic() > self._next_look:
             self._next_look = time.monotonic() + _LOOK_EVERY_SECONDS
             name = "textmix-versions"
             threading.Thread(target=self._look, args=(run, phase), name=name, daemon=True).start()
 
-    def _judge(self, run: Run, task: Any, pin: Pin) -> None:
+    def _judge(self, run: Run, task: TaskDefinition, version: CacheVersion) -> None:
         if task.name in self._judged:
             return
-        current, newest = _opened(run, task, pin)
+        current, newest = _opened(run, task, version)
         self._announce(task, current, newest)
         # A task that has been cached again is described by the newer version, and not by this.
         is_superseded = newest is not None
-        is_restored = f"data of {task.name}" in self._saved
+        is_restored = task.name in self._saved
         current.judge(task, source=not (is_restored or is_superseded), steps=not is_superseded)
         self._judged.add(task.name)
 
-    def _announce(self, task: Any, current: CachedSplit, newest: CachedSplit | None) -> None:
+    def _announce(
+        self, task: TaskDefinition, current: CachedSplit, newest: CachedSplit | None
+    ) -> None:
         if newest and (task.name, newest.version) not in self._announced:
             self._announced.add((task.name, newest.version))
             logging.warning(
@@ -120,8 +132,8 @@ class Watch:
             )
 
     def _look(self, run: Run, phase: Phase) -> None:
-        for task, pin in _in_use(run, phase):
+        for task, version in _in_use(run, phase):
             try:
-                self._announce(task, *_opened(run, task, pin))
+                self._announce(task, *_opened(run, task, version))
             except (TextmixError, OSError) as error:
                 logging.warning("Cannot look for a newer version of a cache: %s", error)

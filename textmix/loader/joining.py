@@ -17,20 +17,20 @@ from absl import logging
 from textmix.core.blocks import EPOCH
 from textmix.core.shards import ShardInfo
 from textmix.core.streams import Cursor
-from textmix.engine.engine import Feed, Purpose
+from textmix.engine.engine import Engine
 from textmix.loader import tracing
 from textmix.loader.timelines import LaneStates, Timeline
 from textmix.readers.queues import Progress
 from textmix.schedule import states
 
 
-def _next_epoch(feed: Feed, lane: ShardInfo, progress: Progress) -> int:
+def _next_epoch(engine: Engine, queue: int, lane: ShardInfo, progress: Progress) -> int:
     """Returns the epoch of the example that a lane would draw next, or its last if it has ended."""
-    plan = feed.reader(lane, Purpose.REPLAY).plan
+    plan = engine.reader(queue, lane, lengths_only=True).plan
     cursor = Cursor(plan.open, [progress.bookmark.state, progress.drawn_since_bookmark])
     if cursor.ready():
         return int(cursor.peek(1).meta[0, EPOCH])
-    return (feed.last_epoch or 1) - 1
+    return (engine.leaves[queue].last_epoch or 1) - 1
 
 
 def _of_all_lanes(timeline: Timeline, step: int, known: LaneStates) -> LaneStates:
@@ -57,16 +57,16 @@ def epochs(
       tasks: Their names.
     """
     phase = timeline.log.phases[-1]
-    recipe = timeline.run.recipe(phase)
-    tracing.refuse_untraceable(recipe, "A change in mid-run")
-    feeds = [feed for feed in recipe.feeds if recipe.tasks[feed.task] in tasks]
+    engine = timeline.run.engine(phase)
+    tracing.refuse_untraceable(engine, "A change in mid-run")
+    leaves = {queue: leaf for queue, leaf in enumerate(engine.leaves) if leaf.task in tasks}
 
     latest = dict(phase.join_epochs)
     for number, state in _of_all_lanes(timeline, step, lane_states).items():
         lane = ShardInfo(number, timeline.run.lanes)
-        for feed in feeds:
-            if feed.name in state["tasks"]:
-                progress = states.progress_of(state["tasks"][feed.name])
-                epoch = _next_epoch(feed, lane, progress)
-                latest[feed.name] = max(epoch, latest.get(feed.name, 0))
+        for queue, leaf in leaves.items():
+            if leaf.name in state["tasks"]:
+                progress = states.progress_of(state["tasks"][leaf.name])
+                epoch = _next_epoch(engine, queue, lane, progress)
+                latest[leaf.name] = max(epoch, latest.get(leaf.name, 0))
     return latest

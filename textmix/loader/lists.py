@@ -1,12 +1,12 @@
 """The lists of excluded documents that a run has had. A state names each by its digest."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
 from textmix import files
 from textmix.core.errors import TextmixError
+from textmix.definitions import Provider, TaskDefinition
 from textmix.readers.exclusions import Exclusions
 
 
@@ -22,12 +22,12 @@ class Lists:
       folders: Where the run was restored from.
     """
 
-    def __init__(self, tasks: Iterable[Any]):
+    def __init__(self, tasks: Iterable[Provider]):
         self.present: dict[str, str] = {}
         self.folders: list[files.PathLike] = []
         self._held: dict[str, Exclusions] = {}
         for task in tasks:
-            if getattr(task, "exclude", None) is not None:
+            if isinstance(task, TaskDefinition) and task.exclude is not None:
                 exclusions = task._exclusions()
                 self._held.setdefault(exclusions.digest, exclusions)
                 self.present[task.name] = exclusions.digest

@@ -9,12 +9,15 @@ import numpy as np
 from absl import logging
 
 from textmix import files
+from textmix.compiler import arguments as dataset_arguments
+from textmix.compiler.resources import HostResources
 from textmix.converters.base import FeatureConverter
 from textmix.core import providers
 from textmix.core.errors import TextmixError, check_positive
 from textmix.core.shards import ShardInfo
 from textmix.loader import (
     arguments,
+    batch_windows,
     caches,
     passes,
     restoring,
@@ -23,18 +26,16 @@ from textmix.loader import (
     starting,
     states,
     statistics,
-    stretches,
     tracing,
 )
+from textmix.loader.batch_windows import BatchWindow
 from textmix.loader.log import Change
 from textmix.loader.prefetching import Prefetcher
 from textmix.loader.repeated_calls import RepeatedCalls
 from textmix.loader.runs import as_json
-from textmix.loader.stretches import Stretch
 from textmix.loader.timelines import Point, Timeline
 from textmix.loader.tracing import Segment
 from textmix.readers.exclusions import Exclusions, as_texts
-from textmix.readers.requests import read_request
 from textmix.registry.mixture import Mixture
 from textmix.registry.task import Task
 from textmix.runtime.workers import Workers
@@ -45,24 +46,24 @@ class _Cursor(NamedTuple):
     """Where a loader is. A step replaces it at once, so no one ever sees half a step.
 
     Attributes:
-      stretch, offset: The batches at hand, and how many of them are given.
+      window, offset: The batches at hand, and how many of them are given.
       final: Once a finite run has ended, the point that counts what came after its last row.
     """
 
-    stretch: Stretch
+    window: BatchWindow
     offset: int = 0
     final: Point | None = None
 
     @property
     def timeline(self) -> Timeline:
-        return self.stretch.timeline
+        return self.window.timeline
 
     @property
     def step(self) -> int:
-        return self.stretch.start.step + self.offset
+        return self.window.start.step + self.offset
 
     def point(self) -> Point:
-        return self.stretch.point(self.offset)
+        return self.window.point(self.offset)
 
 
 class Loader:
@@ -113,26 +114,25 @@ class Loader:
         if seed is None:
             raise TextmixError("A Loader needs a seed, the same on every host and every restart.")
         provider = providers.find(name)
-        request = read_request(
+        given = dataset_arguments.checked(
             split,
             sequence_length,
-            seed,
-            shard_info,
-            num_epochs,
             shuffle=shuffle,
+            seed=seed,
+            num_epochs=num_epochs,
+            shard_info=shard_info,
             use_cached=use_cached,
         )
 
         listed: files.Listed = {}
-        self._workers = (
-            Workers(int(workers), listed) if arguments.checked_step("workers", workers) else None
-        )
-        request = request.hosted(is_loader=True, workers=self._workers)
+        worker_count = arguments.checked_step("workers", workers)
+        self._workers = Workers(worker_count, listed) if worker_count else None
+        resources = HostResources(listed, self._workers)
         timeline, point = starting.start(
-            provider, feature_converter, request, batch_size, lanes, listed
+            provider, feature_converter, given, batch_size, lanes, resources
         )
         if task_ids:
-            tracing.check_task_ids(point.recipe)
+            tracing.check_task_ids(point.engine)
 
         self._fresh = timeline.run
         self._stated_lanes = lanes
@@ -145,7 +145,7 @@ class Loader:
         self._saver = saves.Saver(self.shard_info)
         self._repeated_calls = RepeatedCalls(timeline.log, point.step)
         self._known_end: tuple[Timeline | None, int] = None, 0
-        self._now = _Cursor(Stretch(timeline, point, point))
+        self._now = _Cursor(BatchWindow(timeline, point, point))
 
     @property
     def step(self) -> int:
@@ -165,7 +165,7 @@ class Loader:
     @property
     def shard_info(self) -> ShardInfo:
         """This host's index, and the number of hosts."""
-        return self._fresh.request.shard
+        return self._fresh.arguments.shard
 
     @property
     def batch_size(self) -> int:
@@ -190,7 +190,7 @@ class Loader:
     @property
     def may_end(self) -> bool:
         """Whether the batches can run out, as they do with `num_epochs`."""
-        return self._now.stretch.start.recipe.may_end
+        return self._now.window.start.engine.may_end
 
     @property
     def starts_with_all_lanes(self) -> bool:
@@ -219,31 +219,31 @@ class Loader:
 
     def _after(self, now: _Cursor) -> tuple[dict[str, np.ndarray], _Cursor]:
         """Returns the batch at a cursor, and the cursor after it."""
-        stretch = now.stretch
+        window = now.window
         offset = now.offset
-        if offset == stretch.steps:
-            self._caches.before_batch(stretch.timeline.run, stretch.end.phase)
-            stretch = self._prefetcher.after(stretch)
+        if offset == window.steps:
+            self._caches.before_batch(window.timeline.run, window.end.phase)
+            window = self._prefetcher.after(window)
             offset = 0
 
-        if self._has_ended(stretch, offset):
-            final = stretch.point(offset + 1)
+        if self._has_ended(window, offset):
+            final = window.point(offset + 1)
             self._now = now._replace(final=final)
             self._logbook.finish(final)
             raise StopIteration
 
         if offset == 0:
-            self._prefetcher.start(stretch)
-            self._logbook.note(stretch.end)
-            if stretch.timeline.is_due_for_mark(stretch.start.step, stretch.end.step):
-                self._mark(stretch.timeline, stretch.end)
-        return stretch.batch(offset), _Cursor(stretch, offset + 1)
+            self._prefetcher.start(window)
+            self._logbook.note(window.end)
+            if window.timeline.is_due_for_snapshot(window.start.step, window.end.step):
+                self._remember(window.timeline, window.end)
+        return window.batch(offset), _Cursor(window, offset + 1)
 
-    def _has_ended(self, stretch: Stretch, offset: int) -> bool:
-        has_rows = offset < stretch.live_steps
-        if self._any_host and stretch.start.recipe.may_end:
+    def _has_ended(self, window: BatchWindow, offset: int) -> bool:
+        has_rows = offset < window.live_steps
+        if self._any_host and window.start.engine.may_end:
             return not self._any_host(has_rows)
-        return not has_rows and stretch.start.step + offset >= self._end_of_others(stretch.timeline)
+        return not has_rows and window.start.step + offset >= self._end_of_others(window.timeline)
 
     def _end_of_others(self, timeline: Timeline) -> int:
         if self._known_end[0] is not timeline:
@@ -252,23 +252,23 @@ class Loader:
             self._known_end = timeline, timeline.end(others)
         return self._known_end[1]
 
-    def _mark(self, timeline: Timeline, point: Point) -> None:
-        timeline.mark(point.step, point.phase, point.states())
+    def _remember(self, timeline: Timeline, point: Point) -> None:
+        timeline.remember(point.step, point.phase, point.states())
 
     def _go_to(self, timeline: Timeline, point: Point) -> None:
-        self._now = _Cursor(Stretch(timeline, point, point))
+        self._now = _Cursor(BatchWindow(timeline, point, point))
         self._prefetcher.stop()
 
     def _point_at(self, now: _Cursor, step: int) -> Point:
         """Returns where this host's lanes are before a step. It must be within the run."""
         timeline = now.timeline
-        self._mark(timeline, now.point())
+        self._remember(timeline, now.point())
         point = timeline.point_at(step, timeline.run.own_lanes)
         if point.last_rows < step:
             end = max(point.last_rows, self._end_of_others(timeline))
             if end < step:
                 raise TextmixError(f"Cannot reach step {step}: the run ends after {end} steps.")
-        self._mark(timeline, point)
+        self._remember(timeline, point)
         return point
 
     def seek(self, step: int) -> None:
@@ -303,11 +303,11 @@ class Loader:
             if step is None and not now.step:
                 raise TextmixError("The loader has given no batch yet. Name a step: explain(0).")
             step = now.step - 1 if step is None else arguments.checked_step("step", step)
-            tracing.refuse_untraceable(now.stretch.start.recipe, "Tracing rows to their tasks")
+            tracing.refuse_untraceable(now.window.start.engine, "Tracing rows to their tasks")
 
             timeline = now.timeline
-            start = now.stretch.start
-            placed = now.stretch.placed
+            start = now.window.start
+            placed = now.window.placed
             if not start.step <= step < now.step:
                 start = self._point_at(now, step)
                 placed, after = timeline.moved(start, 1)
@@ -316,9 +316,9 @@ class Loader:
 
         rows = timeline.run.own_rows(start.phase)
         segments = []
-        for share in stretches.own_shares(timeline, start, placed, rows):
+        for share in batch_windows.own_shares(timeline, start, placed, rows):
             chosen = np.flatnonzero(share.rows // len(rows) == step - start.step)
-            segments += tracing.segments(start.recipe, share, chosen, start.step, len(rows))
+            segments += tracing.segments(start.engine, share, chosen, start.step, len(rows))
         return tracing.in_order(segments)
 
     def find(self, ids: Iterable[str | int], *, start: int = 0) -> list[Segment]:
@@ -404,10 +404,10 @@ class Loader:
             timeline, point = restoring.restored(
                 saved, self._fresh, self._stated_lanes, ignore, allow_changes
             )
-            timeline.take_marks(self._now.timeline)
+            timeline.take_snapshots(self._now.timeline)
             self._caches = caches.Watch(saved.fingerprints if saved.step else ())
             self._repeated_calls = RepeatedCalls(timeline.log, point.step)
-            starting.log_shared_work(timeline.run, point.recipe)
+            starting.log_shared_work(timeline.run, point.engine)
             self._go_to(timeline, point)
             self._restore_count += 1
 
@@ -442,7 +442,7 @@ class Loader:
         def needed(lanes: int) -> range:
             if self.may_end and not self._any_host:
                 return range(lanes)  # A host that runs out then goes on from the others' states.
-            if allow_changes and self._fresh.request.use_cached:
+            if allow_changes and self._fresh.arguments.use_cached:
                 return range(lanes)  # All lanes take in a newer version at one epoch.
             return dataclasses.replace(self._fresh, lanes=lanes).own_lanes
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from textmix.core import seeds
 from textmix.loader.log import Log, Phase
 from textmix.loader.timelines import Point, Timeline
 from textmix.schedule import states
@@ -18,17 +17,17 @@ def next_pass(timeline: Timeline, last: Phase) -> tuple[Timeline, Point]:
     """
     run = timeline.run
     orders = dict(run.orders)
-    if run.request.shuffle:
+    if run.arguments.shuffle:
         for name, order in run.orders.items():
-            orders[name] = order | {"seed": seeds.derive(order["seed"], "next pass")}
+            orders[name] = order.reseeded("next pass")
 
     fingerprints = dict(run.fingerprints)
     for task, joined in last.joins.items():
         version, identity = joined[-1]
-        fingerprints |= {f"version of {task}": version, f"data of {task}": identity}
+        fingerprints[task] = dataclasses.replace(fingerprints[task], version=version, data=identity)
 
-    request = run.request.hosted(memo={})
-    run = dataclasses.replace(run, request=request, orders=orders, fingerprints=fingerprints)
+    resources = run.resources.renewed()
+    run = dataclasses.replace(run, resources=resources, orders=orders, fingerprints=fingerprints)
     start = {"step": 0} | {field: getattr(last, field) for field in _CARRIED_OVER}
     timeline = Timeline(run, Log.of([start]))
 

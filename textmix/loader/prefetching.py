@@ -1,4 +1,4 @@
-"""Makes the next stretches ahead of time: one thread schedules them, and others fill them."""
+"""Makes the next windows ahead of time: one thread schedules them, and others fill them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from textmix.core.errors import TextmixError
-from textmix.loader import stretches
-from textmix.loader.stretches import Stretch
+from textmix.loader import batch_windows
+from textmix.loader.batch_windows import BatchWindow
 from textmix.loader.timelines import Mapper
 from textmix.runtime import activity, cancelling, threads
 
@@ -19,18 +19,18 @@ _MAX_FILL_THREADS = 3
 
 
 class _Job(NamedTuple):
-    """A stretch on its way. `previous` is the stretch before it, as scheduled."""
+    """A window on its way. `previous` is the window before it, as scheduled."""
 
-    previous: Future[Stretch]
-    scheduled: Future[Stretch]
-    filled: Future[Stretch]
+    previous: Future[BatchWindow]
+    scheduled: Future[BatchWindow]
+    filled: Future[BatchWindow]
     stop: threading.Event
 
-    def follows(self, stretch: Stretch) -> bool:
+    def follows(self, window: BatchWindow) -> bool:
         previous = self.previous
         if not previous.done() or previous.cancelled() or previous.exception():
             return False
-        return previous.result().end is stretch.end
+        return previous.result().end is window.end
 
     def cancel(self) -> None:
         self.stop.set()
@@ -39,7 +39,7 @@ class _Job(NamedTuple):
 
 
 class Prefetcher:
-    """Makes the stretches that follow any given one.
+    """Makes the windows that follow any given one.
 
     It holds nothing that a state needs, so an interrupt or an error may stop it anywhere.
     """
@@ -73,17 +73,17 @@ class Prefetcher:
             self._lane_pools[lanes] = ThreadPoolExecutor(size, "textmix-lanes", start)
         return self._lane_pools[lanes].map
 
-    def _depth(self, previous: Stretch) -> int:
-        """Returns how many stretches to have under way. Raw text is read ahead by its readers."""
-        is_stored = all(feed.is_stored for feed in previous.end.recipe.feeds)
+    def _depth(self, previous: BatchWindow) -> int:
+        """Returns how many windows to have under way. Raw text is read ahead by its readers."""
+        is_stored = all(leaf.is_stored for leaf in previous.end.engine.leaves)
         return self._fill_threads + 1 if is_stored and previous.steps else 1
 
-    def _submit(self, previous: Future[Stretch], mapper: Mapper) -> _Job:
-        def schedule() -> Stretch:
-            return stretches.scheduled(previous.result(), mapper)
+    def _submit(self, previous: Future[BatchWindow], mapper: Mapper) -> _Job:
+        def schedule() -> BatchWindow:
+            return batch_windows.scheduled(previous.result(), mapper)
 
-        def fill() -> Stretch:
-            return stretches.with_batches(scheduled.result(), has_task_ids)
+        def fill() -> BatchWindow:
+            return batch_windows.with_batches(scheduled.result(), has_task_ids)
 
         self.check()  # Another thread may have closed the loader while this one waited.
         has_task_ids = self._has_task_ids
@@ -92,8 +92,8 @@ class Prefetcher:
         filled = self._fillers.submit(cancelling.run, fill, stop)
         return _Job(previous, scheduled, filled, stop)
 
-    def start(self, previous: Stretch) -> Future[Stretch]:
-        """Starts on the stretches after `previous`, unless it has, and returns the first."""
+    def start(self, previous: BatchWindow) -> Future[BatchWindow]:
+        """Starts on the windows after `previous`, unless it has, and returns the first."""
         self._process = os.getpid()
         jobs = self._jobs
         while jobs and not jobs[0].follows(previous):
@@ -101,14 +101,14 @@ class Prefetcher:
 
         mapper = self._mapper(len(previous.end.lanes))
         if not jobs:
-            at_hand: Future[Stretch] = Future()
+            at_hand: Future[BatchWindow] = Future()
             at_hand.set_result(previous)
             jobs.append(self._submit(at_hand, mapper))
         for _ in range(len(jobs), self._depth(previous)):
             jobs.append(self._submit(jobs[-1].scheduled, mapper))
         return jobs[0].filled
 
-    def after(self, previous: Stretch) -> Stretch:
+    def after(self, previous: BatchWindow) -> BatchWindow:
         future = self.start(previous)
         try:
             return activity.patiently(future)

@@ -6,7 +6,7 @@ from typing import Any
 
 from absl import logging
 
-from textmix import files, migrations
+from textmix import files
 from textmix.converters.base import is_ready
 from textmix.core.errors import TextmixError
 from textmix.loader import arguments, caches, joining, settings, tracing
@@ -15,14 +15,18 @@ from textmix.loader.runs import Run
 from textmix.loader.settings import Differences
 from textmix.loader.states import Saved
 from textmix.loader.timelines import LaneStates, Point, Timeline
-from textmix.migrations import OldSave
+from textmix.migrations import loader_states
+from textmix.migrations.loader_states import OldSave
 
 _SHAPES = ("batch_size", "sequence_length")
 
 
-def _continuing(fresh: Run, saved: Saved | OldSave, inherited: Any, ignore: Collection[str]) -> Run:
+def _continuing(
+    fresh: Run, saved: Saved | OldSave, inherited: Any, since_format: int, ignore: Collection[str]
+) -> Run:
     return dataclasses.replace(
         fresh,
+        arguments=dataclasses.replace(fresh.arguments, since_format=since_format),
         lanes=saved.settings["lanes"],
         inherited=inherited,
         orders=dict(saved.orders),
@@ -35,22 +39,23 @@ def _check_settings(
 ) -> None:
     """`lanes` are those that the loader was given, if any."""
     own = {key: own[key] for key in saved} | {"lanes": lanes or saved["lanes"]}
-    settings.refuse(settings.not_ignored(settings.value_differences(saved, own), ignore))
+    differences = settings.value_differences(saved, own)
+    settings.refuse({key: change for key, change in differences.items() if key not in ignore})
 
 
 def _migrated(old: OldSave, fresh: Run, lanes: int | None, ignore: Collection[str]) -> Saved:
     """Returns an earlier format's save as one whose log starts at its step."""
-    digest = migrations.converter_digest(fresh.converter, is_ready(fresh.converter))
+    digest = loader_states.converter_digest(fresh.converter, is_ready(fresh.converter))
     _check_settings(old.settings, {**fresh.settings, "feature_converter": digest}, lanes, ignore)
 
-    run = _continuing(fresh, old, migrations.OLD_DEFAULTS, ignore)
-    run.request = run.request.ordered(version=old.order)
+    run = _continuing(fresh, old, loader_states.OLD_DEFAULTS, old.since_format, ignore)
     start = {"step": old.step, **old.declared, "rates": old.rates}
     phase = Phase().after(start)
-    recipe = run.recipe(phase)
+    engine = run.engine(phase)
     run.admit(phase)
 
-    is_remote = any(files.is_remote(file.path) for listed in run.listed.values() for file in listed)
+    listed = run.resources.listed.values()
+    is_remote = any(files.is_remote(file.path) for matches in listed for file in matches)
     if old.version == 1 and old.step and is_remote and "location" not in ignore:
         raise TextmixError(
             "This state has format 1, in which local and remote files give their examples in "
@@ -58,7 +63,7 @@ def _migrated(old: OldSave, fresh: Run, lanes: int | None, ignore: Collection[st
             'local files. If it was saved on these remote files, pass ignore=["location"].'
         )
 
-    lane_states = old.lanes(recipe)
+    lane_states = old.lanes(engine)
     return Saved(
         step=old.step,
         settings=run.settings,
@@ -103,14 +108,14 @@ def _changes(saved: Saved, phase: Phase, declared: Mapping[str, Any]) -> tuple[C
 
 def changed(timeline: Timeline, point: Point, change: Change) -> tuple[Timeline, Point]:
     """Returns the timeline with a change at a point, and the point after the change."""
-    tracing.refuse_untraceable(point.recipe, "A change in mid-run")
+    tracing.refuse_untraceable(point.engine, "A change in mid-run")
     timeline = timeline.branched(point.step, point.phase, change)
     run = timeline.run
     phase = timeline.log.phases[-1]
-    arguments.check_batch_size(phase.batch_size, run.lanes, run.request.shard.num_shards)
+    arguments.check_batch_size(phase.batch_size, run.lanes, run.arguments.shard.num_shards)
 
     examined = run.examined(phase)
-    tracing.refuse_untraceable(examined.recipe, "A change in mid-run")
+    tracing.refuse_untraceable(examined.engine, "A change in mid-run")
     if differences := settings.task_differences(run.fingerprints, examined.fingerprints):
         raise TextmixError(
             f"The run cannot go on with this change: {settings.describe(differences)}."
@@ -161,9 +166,11 @@ def restored(
       lanes: The number of lanes that it was given, if any.
       ignore, allow_changes: As for `Loader.set_state`.
     """
+    settings.check_ignorable(ignore)
     if isinstance(saved, OldSave):
         saved = _migrated(saved, fresh, lanes, ignore)
-    run = _continuing(fresh, saved, saved.settings["inherited"], ignore)
+    inherited = saved.settings["inherited"]
+    run = _continuing(fresh, saved, inherited, saved.settings["since_format"], ignore)
     _check_settings(saved.settings, run.settings, lanes, ignore)
 
     timeline = Timeline(run, Log.of(saved.log), saved.origin)
@@ -177,7 +184,7 @@ def restored(
             "hosts' states, or use save and restore."
         )
 
-    timeline.mark(saved.step, phase, saved.lanes)
+    timeline.remember(saved.step, phase, saved.lanes)
     if allow_changes:
         joins, newer_versions = _newer_versions(timeline, saved, change)
         change = {**change, **joins}
@@ -188,10 +195,10 @@ def restored(
         timeline, own = _edited(timeline, saved, change, run.own_lanes)
         phase = timeline.log.phases[-1]
 
-    arguments.check_batch_size(phase.batch_size, run.lanes, run.request.shard.num_shards)
+    arguments.check_batch_size(phase.batch_size, run.lanes, run.arguments.shard.num_shards)
     point = timeline.opened(saved.step, phase, own)
     run.admit(phase)
     if change:
-        tracing.refuse_untraceable(point.recipe, "A change in mid-run")
+        tracing.refuse_untraceable(point.engine, "A change in mid-run")
         logging.warning("From step %d on, %s.", saved.step, settings.describe(differences))
     return timeline, point

@@ -9,22 +9,27 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from textmix import files
+from textmix.cache.read.splits import CacheVersion
 from textmix.compiler import rows
-from textmix.compiler.members import Orders, is_mixture, tasks_of
+from textmix.compiler.arguments import DatasetArguments
+from textmix.compiler.resources import HostResources
+from textmix.compiler.trees import Compiler, RunChanges
 from textmix.converters import padding
 from textmix.converters.base import FeatureConverter
-from textmix.core import providers, streams
+from textmix.core import providers
 from textmix.core.errors import TextmixError
 from textmix.core.shards import ShardInfo
-from textmix.engine.engine import Recipe
+from textmix.definitions import MixtureDefinition, Provider, tasks_of
+from textmix.engine.engine import Engine
+from textmix.fingerprints import tasks as task_fingerprints
+from textmix.fingerprints.tasks import TaskFingerprint
 from textmix.loader import settings
 from textmix.loader.lists import Lists
 from textmix.loader.log import Phase
-from textmix.readers.requests import Pin, ReadRequest
+from textmix.order.orders import Order
 from textmix.registry.mixture import Mixture
 
-_KEPT_RECIPES = 8
-_OF_MIXTURES = "rates of "
+_KEPT_ENGINES = 8
 
 
 def as_json(value: Any) -> Any:
@@ -33,39 +38,39 @@ def as_json(value: Any) -> Any:
 
 
 class Examined(NamedTuple):
-    """A recipe that a loader can read, with what a state records of it."""
+    """An engine that a loader can read, with what a state records of it."""
 
-    recipe: Recipe
-    orders: Orders
-    fingerprints: dict[str, Any]
+    engine: Engine
+    orders: dict[str, Order]
+    fingerprints: dict[str, TaskFingerprint]
     mixtures: dict[str, Any]
 
 
 @dataclasses.dataclass(eq=False)
 class Run:
-    """Gives the recipe of any phase.
+    """Gives the engine of any phase.
 
     Attributes:
       provider, converter: As the loader was given them.
-      request: Its other arguments. The shard is this host's.
+      arguments: Its other arguments. The shard is this host's.
+      resources: What this host has opened and compiled.
       lanes: The number of lanes of the whole run.
       lists: Those of excluded documents.
       inherited: The defaults that a migrated state brought along, if any.
       orders: What fixes the order of each task that has joined the run.
       fingerprints: Those of the data, steps and features of these tasks.
-      listed: Their files, as they were first listed.
       declared: The mixture and the shapes that the loader was made with, as a change of a log.
     """
 
-    provider: Any
+    provider: Provider
     converter: FeatureConverter | None
-    request: ReadRequest
+    arguments: DatasetArguments
+    resources: HostResources
     lanes: int
     lists: Lists
     inherited: Mapping[str, Any] | None = None
-    orders: Orders = dataclasses.field(default_factory=dict)
-    fingerprints: dict[str, Any] = dataclasses.field(default_factory=dict)
-    listed: files.Listed = dataclasses.field(default_factory=dict)
+    orders: dict[str, Order] = dataclasses.field(default_factory=dict)
+    fingerprints: dict[str, TaskFingerprint] = dataclasses.field(default_factory=dict)
     declared: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -73,7 +78,7 @@ class Run:
         self._lock = threading.RLock()
 
         # A host schedules every lane that overlaps its rows.
-        host = self.request.shard
+        host = self.arguments.shard
         first = host.index * self.lanes // host.num_shards
         self.own_lanes = range(first, -(-(host.index + 1) * self.lanes // host.num_shards))
 
@@ -82,14 +87,15 @@ class Run:
         converter = settings.of_converter(self.converter, bos_id, inherited.get("overflow"))
         self.settings = as_json(
             {
-                "split": self.request.split,
-                "shuffle": bool(self.request.shuffle),
-                "seed": self.request.seed,
-                "num_epochs": self.request.epochs,
+                "split": self.arguments.split,
+                "shuffle": self.arguments.shuffle,
+                "seed": self.arguments.seed,
+                "num_epochs": self.arguments.num_epochs,
                 "lanes": self.lanes,
-                "use_cached": bool(self.request.use_cached),
+                "use_cached": self.arguments.use_cached,
                 "feature_converter": converter,
                 "inherited": self.inherited,
+                "since_format": self.arguments.since_format,
             }
         )
 
@@ -99,7 +105,7 @@ class Run:
 
     def own_rows(self, phase: Phase) -> range:
         """Returns this host's rows of a global batch."""
-        host = self.request.shard
+        host = self.arguments.shard
         count = phase.batch_size // host.num_shards
         return range(host.index * count, (host.index + 1) * count)
 
@@ -107,7 +113,7 @@ class Run:
         """Returns how many rows of a global batch each lane fills."""
         return phase.batch_size // self.lanes
 
-    def _task(self, name: str) -> Any:
+    def _task(self, name: str) -> Provider:
         own = {task.name: task for task in tasks_of(self.provider)}
         if name not in own and name not in providers.TASKS:
             raise TextmixError(
@@ -116,7 +122,7 @@ class Run:
             )
         return own.get(name) or providers.TASKS[name]
 
-    def _rebuilt(self, name: str, mixtures: Mapping[str, Any]) -> Any:
+    def _rebuilt(self, name: str, mixtures: Mapping[str, Any]) -> Provider:
         """Returns a task or mixture as a log describes it."""
         if name not in mixtures:
             return self._task(name)
@@ -138,69 +144,61 @@ class Run:
         }
         return mixture._with_rates(stages)
 
-    def _provider(self, phase: Phase) -> Any:
+    def _provider(self, phase: Phase) -> Provider:
         defined = {"name": phase.name, "mixtures": phase.mixtures}
         if phase.name != self.provider.name or settings.mixture_differences(defined, self.declared):
             return self._rebuilt(phase.name, phase.mixtures)
         return self.provider
 
-    def pins(self, phase: Phase) -> dict[str, list[Pin]] | None:
+    def versions(self, phase: Phase) -> dict[str, list[CacheVersion]]:
         """Returns the versions that the cache of each task in the run has had, up to a phase."""
-        if not self.request.use_cached:
-            return None
-        kinds = ("version of ", "data of ")
-        names = {key.partition(" of ")[2] for key in self.fingerprints if key.startswith(kinds)}
-        pins = {}
-        for name in names:
-            first = Pin(*(self.fingerprints.get(kind + name) for kind in kinds))
-            pins[name] = [first, *(Pin(*joined) for joined in phase.joins.get(name, ()))]
-        return pins
+        by_task = {}
+        for task, fingerprint in self.fingerprints.items() if self.arguments.use_cached else ():
+            if fingerprint.version or fingerprint.data:
+                first = CacheVersion(fingerprint.version, fingerprint.data)
+                later = [
+                    CacheVersion(name, identity) for name, identity in phase.joins.get(task, ())
+                ]
+                by_task[task] = [first, *later]
+        return by_task
 
-    def order_version(self, task: str) -> int:
-        return self.orders.get(task, {}).get("version", self.request.order.version)
-
-    def assembled(self, provider: Any, phase: Phase, orders: Orders) -> Recipe:
-        """Returns the recipe of a provider in a phase, and adds the orders of its new tasks."""
-        version = self.request.order.version
-        # Steps are recorded for some lengths, and data is cut and sampled for some lanes.
-        memo_key = json.dumps([phase.sequence_length, self.lanes, version, bool(self.inherited)])
-        memo: dict[Any, Any] = self.request.once(memo_key, dict)
-        request = dataclasses.replace(
-            self.request.hosted(lanes=len(self.own_lanes), memo=memo),
+    def assembled(self, provider: Provider, phase: Phase, orders: dict[str, Order]) -> Engine:
+        """Returns the engine of a provider in a phase, and adds the orders of its new tasks."""
+        arguments = dataclasses.replace(
+            self.arguments,
             shard=ShardInfo(self.own_lanes[0], self.lanes),
             sequence_length=phase.sequence_length,
-            caches=self.pins(phase),
         )
+        rates = phase.rates if phase.rates and isinstance(provider, MixtureDefinition) else {}
+        changes = RunChanges(
+            host_lanes=len(self.own_lanes),
+            versions=self.versions(phase),
+            exclusions=self.lists.of_tasks(phase.exclude),
+            steered={self._task(name): rate for name, rate in rates.items()},
+        )
+        compiler = Compiler(arguments, self.resources, orders, changes)
+        with files.pinned(self.resources.listed):
+            return rows.engine_of(compiler, provider, self.converter, settles=not self.inherited)
 
-        rates = phase.rates if phase.rates and is_mixture(provider) else {}
-        with streams.order_version(version), files.pinned(self.listed):
-            return rows.recipe_of(
-                provider,
-                request,
-                self.converter,
-                settles=not self.inherited,
-                orders=orders,
-                steered={self._task(name): rate for name, rate in rates.items()},
-                exclusions=self.lists.of_tasks(phase.exclude),
-            )
-
-    def examine(self, provider: Any, phase: Phase) -> Examined:
+    def examine(self, provider: Provider, phase: Phase) -> Examined:
         """Checks that some rows can be read and resumed."""
         orders = dict(self.orders)
-        recipe = self.assembled(provider, phase, orders)
-        if recipe.nondeterminism:
-            raise TextmixError(f"A Loader could not resume this run. {recipe.nondeterminism[0]}")
-        padding.check_fixed(recipe.schema)
+        engine = self.assembled(provider, phase, orders)
+        if reasons := engine.nondeterminism:
+            raise TextmixError(f"A Loader could not resume this run. {reasons[0]}")
+        padding.check_fixed(engine.schema)
 
-        with files.pinned(self.listed):
-            made = as_json({key: make() for key, make in recipe.fingerprints.items()})
-        of_mixtures = [key for key in made if key.startswith(_OF_MIXTURES)]
-        mixtures = {key.removeprefix(_OF_MIXTURES): made.pop(key) for key in of_mixtures}
-        return Examined(recipe, orders, made, mixtures)
+        with files.pinned(self.resources.listed):
+            fingerprints = engine.fingerprints()
+        as_saved = {
+            task: TaskFingerprint(**as_json(fingerprint.parts()))
+            for task, fingerprint in fingerprints.tasks.items()
+        }
+        return Examined(engine, orders, as_saved, as_json(fingerprints.mixtures))
 
     @staticmethod
     def _key(phase: Phase) -> str:
-        """Returns what tells a phase's recipe from others. New rates count if they add a task."""
+        """Returns what tells a phase's engine from others. New rates count if they add a task."""
         stages = phase.mixtures.get(phase.name, {}).get("stages", ())
         members = {member for _, rates in stages for member in rates}
         added = sorted((phase.rates or {}).keys() - members) if stages else []
@@ -217,7 +215,7 @@ class Run:
     def remember(self, phase: Phase, examined: Examined) -> None:
         with self._lock:
             self._examined[self._key(phase)] = examined
-            if len(self._examined) > _KEPT_RECIPES:
+            if len(self._examined) > _KEPT_ENGINES:
                 del self._examined[next(iter(self._examined))]
 
     def examined(self, phase: Phase) -> Examined:
@@ -227,14 +225,14 @@ class Run:
                 self.remember(phase, self.examine(self._provider(phase), phase))
             return self._examined[key]
 
-    def recipe(self, phase: Phase) -> Recipe:
-        """Returns the recipe of a phase, once its tasks prove unchanged."""
+    def engine(self, phase: Phase) -> Engine:
+        """Returns the engine of a phase, once its tasks prove unchanged."""
         examined = self.examined(phase)
-        settings.refuse(settings.task_differences(self.fingerprints, examined.fingerprints))
-        return examined.recipe
+        settings.refuse_other_tasks(self.fingerprints, examined.fingerprints)
+        return examined.engine
 
     def admit(self, phase: Phase) -> None:
         """Records the tasks that a phase brings into the run."""
         examined = self.examined(phase)
         self.orders = self.orders | examined.orders
-        self.fingerprints = self.fingerprints | examined.fingerprints
+        self.fingerprints = task_fingerprints.joined(self.fingerprints, examined.fingerprints)

@@ -8,11 +8,21 @@ from typing import Any
 from textmix import fingerprints
 from textmix.converters.base import is_ready
 from textmix.core.errors import TextmixError, choices
+from textmix.fingerprints.tasks import TaskFingerprint
 from textmix.schedule.options import Packing
 
 Differences = dict[str, str]  # From what differs to a sentence that says how.
 
-_IGNORABLE = {"data", "preprocessors", "features", "feature_converter", "location"}
+TaskFingerprints = Mapping[str, TaskFingerprint]
+
+# The words that `ignore` takes, with the parts of a fingerprint for which each stands.
+_IGNORABLE = {
+    "data": ("data", "data_files"),
+    "preprocessors": ("preprocessors", "own_method"),
+    "features": ("features",),
+    "feature_converter": (),
+    "location": (),
+}
 _DATA_REMEDY = (
     "Put the data back as it was. For a run that takes in new files, cache the task, or add them "
     "as a new task and pass allow_changes=True."
@@ -45,11 +55,15 @@ def of_converter(converter: Any, bos_id: int, overflow: str | None) -> dict[str,
     return described
 
 
-def not_ignored(named: Mapping[str, Any], ignore: Collection[str]) -> dict[str, Any]:
-    """Returns the entries whose keys start with none of the ignored words."""
-    for word in set(ignore) - _IGNORABLE:
+def check_ignorable(ignore: Collection[str]) -> None:
+    for word in set(ignore) - _IGNORABLE.keys():
         raise TextmixError(f"Cannot ignore {word!r}. {choices(word, _IGNORABLE, 'options')}")
-    return {key: value for key, value in named.items() if key.split(" ")[0] not in ignore}
+
+
+def not_ignored(by_task: TaskFingerprints, ignore: Collection[str]) -> dict[str, TaskFingerprint]:
+    """Returns fingerprints in which the ignored parts are unknown."""
+    unknown = {part: None for word in ignore for part in _IGNORABLE[word]}
+    return {task: dataclasses.replace(each, **unknown) for task, each in by_task.items()}
 
 
 def value_differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Differences:
@@ -64,35 +78,39 @@ def _files(count: int, size: int) -> str:
     return f"{count:,} {'file' if count == 1 else 'files'} of {size:,} bytes"
 
 
-def task_differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Differences:
+def _part_change(task: str, part: str, saved: Any, own: Any) -> str:
+    if part == "lengths":
+        return (
+            f"the task {task} has a step that cuts, joins or drops examples by length, so it can "
+            f"only go on with the lengths {saved}, or anew under another name"
+        )
+    if part == "data_files":
+        return f"{task} had {_files(*saved)}, and now has {_files(*own)}"
+    if part == "fields":
+        return f"the parsed fields of {task}, which set its order, were {saved} and are now {own}"
+    if part == "own_method":
+        return f"the preprocessors in {task} changed"
+    return f"the {part} of {task} changed"
+
+
+def _changed_parts(saved: TaskFingerprint, own: TaskFingerprint) -> list[str]:
+    """A part that one of the two does not know is no difference, unless it is the exclusions."""
+    saved_parts = saved.parts()
+    own_parts = own.parts()
+    own_parts.pop("version", None)  # Its data tells whether a version has other examples.
+    changed = [part for part, value in own_parts.items() if saved_parts.get(part, value) != value]
+    if (saved.exclusions is None) != (own.exclusions is None):
+        changed.insert(0, "exclusions")
+    return changed
+
+
+def task_differences(saved: TaskFingerprints, own: TaskFingerprints) -> Differences:
     """Compares the fingerprints of tasks. A task that only one of the two has is no difference."""
     differences = {}
-    shared_tasks = {key.partition(" of ")[2] for key in saved.keys() & own.keys()}
-    for key in saved.keys() ^ own.keys():
-        part, _, task = key.partition(" of ")
-        if part == "exclusions" and task in shared_tasks:
-            differences[key] = f"the {key} changed"
-
-    for key in own:
-        if key not in saved or saved[key] == own[key]:
-            continue
-        if key.startswith("version of "):  # Its data tells whether it has other examples.
-            continue
-        if key.startswith("lengths of "):
-            differences[key] = (
-                f"the task {key.removeprefix('lengths of ')} has a step that cuts, joins or drops "
-                f"examples by length, so it can only go on with the lengths {saved[key]}, or anew "
-                "under another name"
-            )
-        elif key.startswith("data files of "):
-            task = key.removeprefix("data files of ")
-            differences[key] = f"{task} had {_files(*saved[key])}, and now has {_files(*own[key])}"
-        elif key.startswith("fields of "):
-            differences[key] = (
-                f"the parsed {key}, which set its order, were {saved[key]} and are now {own[key]}"
-            )
-        else:
-            differences[key] = f"the {key} changed"
+    for task in (task for task in own if task in saved):
+        for part in _changed_parts(saved[task], own[task]):
+            values = getattr(saved[task], part), getattr(own[task], part)
+            differences[f"{part} of {task}"] = _part_change(task, part, *values)
     return differences
 
 
@@ -169,7 +187,17 @@ def describe(differences: Differences) -> str:
 def refuse(differences: Differences, remedy: str | None = None) -> None:
     """Raises if there are any differences."""
     if differences:
-        if remedy is None and any(key.startswith("data ") for key in differences):
-            remedy = _DATA_REMEDY
         remedy = remedy or "Make the loader as it was made then, or start afresh."
         raise TextmixError(f"This state belongs to another run: {describe(differences)}. {remedy}")
+
+
+def refuse_other_tasks(saved: TaskFingerprints, own: TaskFingerprints) -> None:
+    """Raises if a task of a run has changed."""
+    changed = {
+        part
+        for task in own.keys() & saved.keys()
+        for part in _changed_parts(saved[task], own[task])
+    }
+    if changed:
+        has_other_data = changed.intersection(_IGNORABLE["data"])
+        refuse(task_differences(saved, own), _DATA_REMEDY if has_other_data else None)

@@ -1,19 +1,22 @@
-"""A loader's state, in format 3. docs/architecture.md shows a whole one."""
+"""A loader's state, in format 4. docs/architecture.md shows a whole one."""
 
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from textmix.compiler.members import Orders
 from textmix.core.errors import TextmixError
 from textmix.core.streams import STATE_VERSION
+from textmix.fingerprints.tasks import TaskFingerprint
 from textmix.loader import settings
 from textmix.loader.log import Change, digest_of
 from textmix.loader.runs import as_json
 from textmix.loader.timelines import LaneStates, Point, Timeline
-from textmix.migrations import OldSave
+from textmix.migrations import format3
+from textmix.migrations.loader_states import OldSave
+from textmix.order.orders import Order
 
+FIRST_LOGGED_FORMAT = 3  # From this one on, a state has a log, and can make every step again.
 _KEYS = {"format_version", "settings", "step", "lanes"}
 _OF_THE_RUN = ("settings", "declared", "orders", "fingerprints", "log")
 
@@ -32,8 +35,8 @@ class Saved:
     step: int
     settings: Mapping[str, Any]
     declared: Mapping[str, Any]
-    orders: Orders
-    fingerprints: Mapping[str, Any]
+    orders: Mapping[str, Order]
+    fingerprints: Mapping[str, TaskFingerprint]
     log: Sequence[Change]
     applied: int
     lanes: LaneStates
@@ -47,8 +50,8 @@ def state_of(timeline: Timeline, point: Point) -> dict[str, Any]:
         "step": point.step,
         "settings": run.settings,
         "declared": run.declared,
-        "orders": run.orders,
-        "fingerprints": run.fingerprints,
+        "orders": {name: vars(order) for name, order in run.orders.items()},
+        "fingerprints": {task: each.parts() for task, each in run.fingerprints.items()},
         "log": timeline.log.changes,
         "applied": point.phase.index + 1,
         "lanes": point.states(),
@@ -79,16 +82,26 @@ def check(state: Any, name: str = "This state") -> None:
     if type(version) is not int or version < 1 or not state.keys() >= _KEYS:
         raise TextmixError(f"{name} is damaged: its format_version or its keys are wrong.")
 
-    if version == STATE_VERSION or "checksum" in state:
+    if version >= FIRST_LOGGED_FORMAT or "checksum" in state:
         content = {key: value for key, value in state.items() if key != "checksum"}
         if state.get("checksum") != digest_of(content):
             raise TextmixError(f"{name} is damaged: it fails its checksum.")
 
 
+def _upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    return format3.upgraded(state) if state["format_version"] == 3 else state
+
+
+def _fingerprints(state: Mapping[str, Any]) -> dict[str, TaskFingerprint]:
+    return {task: TaskFingerprint(**parts) for task, parts in state["fingerprints"].items()}
+
+
 def disagreement(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
     """Says how two hosts' states are of different runs or timelines."""
+    first = _upgraded(first)
+    second = _upgraded(second)
     differences = settings.value_differences(first["settings"], second["settings"])
-    differences |= settings.task_differences(first["fingerprints"], second["fingerprints"])
+    differences |= settings.task_differences(_fingerprints(first), _fingerprints(second))
     if differences:
         return (
             f"From one host to another, {settings.describe(differences)}. Every host must have the "
@@ -112,7 +125,7 @@ def merged(given: Any) -> Saved | OldSave:
             raise TextmixError(f"The states are of different {what}: {values}.")
 
     first = states[0]
-    if first["format_version"] < STATE_VERSION:
+    if first["format_version"] < FIRST_LOGGED_FORMAT:
         return OldSave(states)
     for state in states:
         if (state["timeline"], state["applied"]) != (first["timeline"], first["applied"]):
@@ -121,9 +134,14 @@ def merged(given: Any) -> Saved | OldSave:
     def joined(key: str) -> LaneStates:
         return {int(number): lane for state in states for number, lane in state[key].items()}
 
+    first = _upgraded(first)
     return Saved(
-        first["step"],
-        **{key: first[key] for key in _OF_THE_RUN},
+        step=first["step"],
+        settings=first["settings"],
+        declared=first["declared"],
+        orders={name: Order(**order) for name, order in first["orders"].items()},
+        fingerprints=_fingerprints(first),
+        log=first["log"],
         applied=first["applied"],
         lanes=joined("lanes"),
         origin=None if first["origin"] is None else joined("origin"),

@@ -11,11 +11,12 @@ from absl import logging
 from textmix.core import providers
 from textmix.core.blocks import Count
 from textmix.core.reports import Reporter
-from textmix.engine.engine import Recipe
+from textmix.definitions import TaskDefinition
+from textmix.engine.engine import Engine
 from textmix.loader.runs import Run
 from textmix.loader.timelines import Point
-from textmix.registry.statistics import rough_examples
 from textmix.schedule import states
+from textmix.sources.counts import rough_examples
 
 _REASONS = ("filtered", "malformed", "overlong", "excluded")
 _SECOND_QUEUE = re.compile(r" \(\d+\)$")
@@ -23,22 +24,22 @@ _SECOND_QUEUE = re.compile(r" \(\d+\)$")
 
 def _own_part(run: Run, lane: int) -> Callable[[int], int]:
     """Returns what gives this host's part of a lane's count. All hosts' parts add up to it."""
-    host = run.request.shard
+    host = run.arguments.shard
     whole = host.num_shards  # In these units, a lane is `num_shards` long and a host `lanes`.
     start = max(host.index * run.lanes - lane * whole, 0)
     stop = min((host.index + 1) * run.lanes - lane * whole, whole)
     return lambda count: count * stop // whole - count * start // whole
 
 
-def _size(run: Run, recipe: Recipe, name: str) -> int | None:
+def _size(run: Run, engine: Engine, name: str) -> int | None:
     """Returns a task's number of examples, if it is known. That of a removed task may not be."""
-    for feed in recipe.feeds:
-        if feed.name == name:
-            return feed.size()
+    for leaf in engine.leaves:
+        if leaf.name == name:
+            return leaf.size()
     task = providers.TASKS.get(name)
-    if run.request.use_cached or not hasattr(task, "source"):
+    if run.arguments.use_cached or not isinstance(task, TaskDefinition):
         return None
-    return rough_examples(task.source, run.request.split)  # type: ignore[union-attr]
+    return rough_examples(task.source, run.arguments.split)
 
 
 def _epochs(by_lane: Sequence[Mapping[str, int]], size: int | None, lanes: int) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def summary(run: Run, point: Point, final: Point | None, all_hosts: bool) -> dic
             for key in states.COUNT_NAMES
         }
         by_lane = [lanes.get(number, collections.Counter()) for number in point.lanes]
-        size = _size(run, point.recipe, name) if any(map(any, map(dict.values, by_lane))) else None
+        size = _size(run, point.engine, name) if any(map(any, map(dict.values, by_lane))) else None
         dropped = {reason: totals[reason] for reason in _REASONS}
         tasks[name] = {
             "examples": totals["examples"],
@@ -100,21 +101,21 @@ class Logbook:
         self._spent: set[str] = set()
 
     def note(self, point: Point) -> None:
-        recipe = point.recipe
-        if recipe.tasks != self._tasks:
-            self._tasks = recipe.tasks
-            self._reporter = Reporter(recipe.tasks)
+        engine = point.engine
+        if engine.tasks != self._tasks:
+            self._tasks = engine.tasks
+            self._reporter = Reporter(engine.tasks)
 
-        totals = np.zeros((len(recipe.tasks), len(Count)), np.int64)
+        totals = np.zeros((len(engine.tasks), len(Count)), np.int64)
         counts = sum(position.counts for position in point.positions.values())
-        np.add.at(totals, recipe.task_of_queue, counts[:, : len(Count)])  # type: ignore[index]
+        np.add.at(totals, engine.task_of_queue, counts[:, : len(Count)])  # type: ignore[index]
         self._reporter.reach(totals)
 
         caps = point.phase.mixtures.get(point.phase.name, {}).get("max_epochs")
         for position in point.positions.values() if caps else ():
             members = position.members
             spent = members["queue"][(members["is_spent"] > 0) & (members["queue"] >= 0)]
-            for name in {recipe.tasks[task] for task in recipe.task_of_queue[spent]} - self._spent:
+            for name in {engine.tasks[task] for task in engine.task_of_queue[spent]} - self._spent:
                 self._spent.add(name)
                 message = "Task %r is spent after max_epochs=%s. The others take its share."
                 logging.warning(message, name, caps.get(name))

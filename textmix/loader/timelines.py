@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from textmix.compiler import version_changes
 from textmix.core.errors import TextmixError
 from textmix.core.shards import ShardInfo
-from textmix.engine.engine import Purpose, Recipe
+from textmix.engine.engine import Engine
 from textmix.loader.log import Change, Log, Phase
 from textmix.loader.runs import Run
 from textmix.schedule import states
@@ -17,8 +17,8 @@ from textmix.schedule.lanes import Lane, Placed, Position
 from textmix.schedule.mixing import NEVER
 from textmix.schedule.states import LaneState
 
-_MARKS = 32  # How many earlier points are kept.
-_FIRST_MARK_EVERY = 256
+_SNAPSHOTS = 32  # How many earlier points are kept.
+_FIRST_SNAPSHOT_EVERY = 256
 _REPLAYED_POSITIONS = 1 << 25  # How many a replay schedules at a time.
 
 LaneStates = Mapping[int, LaneState]
@@ -30,14 +30,14 @@ class Point:
     """Where some lanes are before a step. It never changes.
 
     Attributes:
-      phase, recipe: Those that hold at the step.
+      phase, engine: Those that hold at the step.
       lanes, positions: By the lane's number.
       last_rows: After this many steps, none of these lanes has had a row.
     """
 
     step: int
     phase: Phase
-    recipe: Recipe
+    engine: Engine
     lanes: Mapping[int, Lane]
     positions: Mapping[int, Position]
     last_rows: int
@@ -67,7 +67,7 @@ def _with_joins(state: LaneState, tasks: Collection[str], epochs: Mapping[str, i
     return state | {"tasks": by_name}
 
 
-class Mark(NamedTuple):
+class Snapshot(NamedTuple):
     """Names a point of any timeline of a run."""
 
     step: int
@@ -81,13 +81,19 @@ class Timeline:
 
     Attributes:
       origin: The lanes at the log's first step, if the run was migrated there.
-      marks: The states of some lanes at some points. They only save time.
+      snapshots: The states of some lanes at some points. They only save time.
+      names_documents: Whether the pieces of its lanes have their `DOCUMENT`.
     """
 
     run: Run
     log: Log
     origin: LaneStates | None = None
-    marks: dict[Mark, LaneStates] = dataclasses.field(default_factory=dict)
+    snapshots: dict[Snapshot, LaneStates] = dataclasses.field(default_factory=dict)
+    names_documents: bool = False
+
+    def _engine(self, phase: Phase) -> Engine:
+        engine = self.run.engine(phase)
+        return engine.with_ids if self.names_documents else engine
 
     @property
     def first_step(self) -> int:
@@ -109,16 +115,16 @@ class Timeline:
         return state
 
     def opened(
-        self, step: int, phase: Phase, lane_states: LaneStates, purpose: Purpose = Purpose.FILL
+        self, step: int, phase: Phase, lane_states: LaneStates, lengths_only: bool = False
     ) -> Point:
-        """Returns the point of some saved lanes, with readers of its own."""
-        recipe = self.run.recipe(phase)
+        """Returns the point of some saved lanes, with readers of its own. See `Engine.lane`."""
+        engine = self._engine(phase)
         lanes = {}
         positions = {}
         for number, state in lane_states.items():
-            lanes[number] = recipe.lane(ShardInfo(number, self.run.lanes), purpose)
+            lanes[number] = engine.lane(ShardInfo(number, self.run.lanes), lengths_only)
             positions[number] = states.resume(lanes[number], state, phase.rates)
-        return Point(step, phase, recipe, lanes, positions, step)
+        return Point(step, phase, engine, lanes, positions, step)
 
     def moved(
         self, point: Point, steps: int, mapper: Mapper = map
@@ -128,7 +134,7 @@ class Timeline:
 
         def advance(number: int) -> tuple[Placed, Position]:
             lane = point.lanes[number]
-            return point.recipe.advance(lane, point.positions[number], steps * step_rows)
+            return point.engine.advance(lane, point.positions[number], steps * step_rows)
 
         placed = {}
         positions = {}
@@ -147,33 +153,33 @@ class Timeline:
         following = self.log.following(point.phase)
         return following.step - point.step if following else NEVER
 
-    def settled(self, point: Point, purpose: Purpose = Purpose.FILL) -> Point:
+    def settled(self, point: Point, lengths_only: bool = False) -> Point:
         """Applies the changes that are due at a point's step."""
         while self.steps_in_phase(point) == 0:
             phase = self.log.phases[point.phase.index + 1]
             change = self.log.changes[phase.index]
             if "skip" in change:
-                point = self._skipped(point, phase, change["skip"], purpose)
+                point = self._skipped(point, phase, change["skip"], lengths_only)
             else:
-                point = self._changed(point, phase, purpose)
+                point = self._changed(point, phase, lengths_only)
         return point
 
-    def _changed(self, point: Point, phase: Phase, purpose: Purpose) -> Point:
-        recipe = self.run.recipe(phase)
+    def _changed(self, point: Point, phase: Phase, lengths_only: bool) -> Point:
+        engine = self._engine(phase)
         lanes = dict(point.lanes)
         positions = {}
         for number, state in point.states().items():
             state = self.after_change(state, phase)
-            if recipe is not point.recipe:
-                lanes[number] = recipe.lane(ShardInfo(number, self.run.lanes), purpose)
+            if engine is not point.engine:
+                lanes[number] = engine.lane(ShardInfo(number, self.run.lanes), lengths_only)
             earlier = point.positions[number].queues
             positions[number] = states.resume(lanes[number], state, phase.rates, earlier)
-        return Point(point.step, phase, recipe, lanes, positions, point.last_rows)
+        return Point(point.step, phase, engine, lanes, positions, point.last_rows)
 
-    def _skipped(self, point: Point, phase: Phase, steps: int, purpose: Purpose) -> Point:
+    def _skipped(self, point: Point, phase: Phase, steps: int, lengths_only: bool) -> Point:
         """Passes over some batches' data. The counts and the stages stay where they are."""
         before = point.states()
-        ahead = self.opened(point.step, phase, before, Purpose.REPLAY)
+        ahead = self.opened(point.step, phase, before, lengths_only=True)
         for position in ahead.positions.values():
             position.members["stage_end"] = NEVER
         while ahead.step < point.step + steps and ahead.last_rows == ahead.step:
@@ -185,21 +191,21 @@ class Timeline:
             state |= {key: before[number][key] for key in ("given", "filled", "room")}
             for name, task in state["tasks"].items():
                 task["counts"] = before[number]["tasks"].get(name, {}).get("counts", {})
-        return self.opened(point.step, phase, after, purpose)
+        return self.opened(point.step, phase, after, lengths_only)
 
     def _replayed_steps(self, point: Point) -> int:
         rows = len(point.lanes) * self.run.lane_rows(point.phase)
-        return max(_REPLAYED_POSITIONS // max(rows * (point.recipe.row_size or 1024), 1), 1)
+        return max(_REPLAYED_POSITIONS // max(rows * (point.engine.row_size or 1024), 1), 1)
 
-    def mark(self, step: int, phase: Phase, lane_states: LaneStates) -> None:
-        """Remembers a point. The marks thin out evenly as there get to be more."""
-        mark = Mark(step, phase.index, phase.digest)
-        self.marks[mark] = {**self.marks.get(mark, {}), **lane_states}
-        if len(self.marks) > _MARKS + 1:
-            for other in sorted(self.marks.keys() - {mark})[1::2]:
-                del self.marks[other]
+    def remember(self, step: int, phase: Phase, lane_states: LaneStates) -> None:
+        """Remembers a point. The snapshots thin out evenly as there get to be more."""
+        snapshot = Snapshot(step, phase.index, phase.digest)
+        self.snapshots[snapshot] = {**self.snapshots.get(snapshot, {}), **lane_states}
+        if len(self.snapshots) > _SNAPSHOTS + 1:
+            for other in sorted(self.snapshots.keys() - {snapshot})[1::2]:
+                del self.snapshots[other]
 
-    def take_marks(self, other: Timeline) -> None:
+    def take_snapshots(self, other: Timeline) -> None:
         """Keeps the points that another timeline has of the same run."""
         orders = self.run.orders
         is_same_order = all(orders.get(name, own) == own for name, own in other.run.orders.items())
@@ -208,25 +214,31 @@ class Timeline:
             and self.run.settings == other.run.settings
             and self.origin == other.origin
         ):
-            for mark, lane_states in other.marks.items():
-                if self.log.leads_to(*mark):
-                    self.mark(mark.step, self.log.phases[mark.phase], lane_states)
+            for snapshot, lane_states in other.snapshots.items():
+                if self.log.leads_to(*snapshot):
+                    self.remember(snapshot.step, self.log.phases[snapshot.phase], lane_states)
 
-    def is_due_for_mark(self, start: int, stop: int) -> bool:
-        """Returns whether a run that goes from one step to another should mark the second."""
-        every = _FIRST_MARK_EVERY << (stop // _FIRST_MARK_EVERY // _MARKS).bit_length()
+    def is_due_for_snapshot(self, start: int, stop: int) -> bool:
+        """Returns whether a run that goes from one step to another should remember the second."""
+        every = _FIRST_SNAPSHOT_EVERY << (stop // _FIRST_SNAPSHOT_EVERY // _SNAPSHOTS).bit_length()
         return start // every < stop // every
 
     def _latest_before(self, step: int, lanes: Collection[int]) -> tuple[int, Phase, LaneStates]:
         usable = [
-            mark
-            for mark, lane_states in list(self.marks.items())
-            if mark.step <= step and self.log.leads_to(*mark) and lane_states.keys() >= set(lanes)
+            snapshot
+            for snapshot, lane_states in list(self.snapshots.items())
+            if snapshot.step <= step
+            and self.log.leads_to(*snapshot)
+            and lane_states.keys() >= set(lanes)
         ]
         if usable:
-            mark = max(usable)
-            known = self.marks[mark]
-            return mark.step, self.log.phases[mark.phase], {lane: known[lane] for lane in lanes}
+            snapshot = max(usable)
+            known = self.snapshots[snapshot]
+            return (
+                snapshot.step,
+                self.log.phases[snapshot.phase],
+                {lane: known[lane] for lane in lanes},
+            )
 
         if step < self.first_step:
             raise TextmixError(
@@ -242,14 +254,18 @@ class Timeline:
         return self.first_step, self.log.phases[0], {lane: origin[lane] for lane in lanes}
 
     def replay(
-        self, start: int, stop: int, lanes: Collection[int], purpose: Purpose = Purpose.REPLAY
+        self,
+        start: int,
+        stop: int,
+        lanes: Collection[int],
     ) -> Iterator[tuple[Point, dict[int, Placed]]]:
         """Schedules from `start` or some step before it, up to `stop` or the end of the lanes.
 
         It yields each point on the way with the rows that follow it, and the last with none.
         """
         step, phase, lane_states = self._latest_before(start, lanes)
-        point = self.settled(self.opened(step, phase, lane_states, purpose), purpose)
+        point = self.opened(step, phase, lane_states, lengths_only=True)
+        point = self.settled(point, lengths_only=True)
         while point.step < stop:
             steps = min(self._replayed_steps(point), self.steps_in_phase(point), stop - point.step)
             placed, after = self.moved(point, steps)
@@ -260,7 +276,7 @@ class Timeline:
                 stop = after.step
             elif is_over:
                 _, after = self.moved(after, stop - after.step)
-            point = self.settled(after, purpose)
+            point = self.settled(after, lengths_only=True)
         yield point, {}
 
     def point_at(self, step: int, lanes: Collection[int]) -> Point:

@@ -10,7 +10,7 @@ from textmix.core import specs
 from textmix.core.errors import TextmixError
 from textmix.core.pieces import EPOCH, MEMBER, PLACE, SIZE
 from textmix.engine import filling
-from textmix.engine.engine import Recipe
+from textmix.engine.engine import Engine
 from textmix.engine.filling import Share
 
 # The features that have a value for each target position, under each converter's name for them.
@@ -54,23 +54,23 @@ class _Extents(NamedTuple):
     sizes: np.ndarray
 
 
-def refuse_untraceable(recipe: Recipe, action: str) -> None:
-    if recipe.untraceable:
+def refuse_untraceable(engine: Engine, action: str) -> None:
+    if engine.untraceable:
         raise TextmixError(
-            f"{action} needs to know which example is in which row, but {recipe.untraceable} "
+            f"{action} needs to know which example is in which row, but {engine.untraceable} "
             "hides that. Use textmix's own mixing, and a converter that only packs, pads, maps "
             "and filters."
         )
 
 
-def _target_length(recipe: Recipe) -> int:
-    spec = recipe.schema.spec
+def _target_length(engine: Engine) -> int:
+    spec = engine.schema.spec
     rows = [key for key in sorted(spec) if specs.is_fixed(spec[key]) and spec[key].rank]
     return next((spec[key].shape[0] for key in (*_TARGETS, *rows) if key in rows), 0)
 
 
-def _extents(recipe: Recipe, share: Share) -> Iterator[_Extents]:
-    layout = recipe.layout
+def _extents(engine: Engine, share: Share) -> Iterator[_Extents]:
+    layout = engine.layout
     count = int(share.rows.max(initial=0)) + 1
     for column, feature in enumerate(layout.room, SIZE):
         sizes = np.ascontiguousarray(share.pieces[:, column])
@@ -78,45 +78,45 @@ def _extents(recipe: Recipe, share: Share) -> Iterator[_Extents]:
         yield _Extents(feature, filling.starts_in_rows(share.rows, sizes, count, align), sizes)
     if not layout.room:  # The examples are rows already.
         starts = np.zeros_like(share.rows)
-        yield _Extents("targets", starts, starts + _target_length(recipe))
+        yield _Extents("targets", starts, starts + _target_length(engine))
 
 
-def check_task_ids(recipe: Recipe) -> None:
-    refuse_untraceable(recipe, "task_ids=True")
-    if not _target_length(recipe) or "task_ids" in recipe.schema.spec:
+def check_task_ids(engine: Engine) -> None:
+    refuse_untraceable(engine, "task_ids=True")
+    if not _target_length(engine) or "task_ids" in engine.schema.spec:
         raise TextmixError("task_ids=True needs rows of tokens, and no feature named task_ids.")
 
 
 def task_ids(
-    recipe: Recipe, shares: Sequence[Share], count: int, task_names: Sequence[str]
+    engine: Engine, shares: Sequence[Share], count: int, task_names: Sequence[str]
 ) -> np.ndarray:
     """Returns for each target position an index into `task_names`, or -1."""
     indices = {name: index for index, name in enumerate(task_names)}
-    of_task = np.array([indices.get(name, -1) for name in recipe.tasks])
-    length = _target_length(recipe)
+    of_task = np.array([indices.get(name, -1) for name in engine.tasks])
+    length = _target_length(engine)
 
     changes = np.zeros(count * length + 1, np.int32)  # Their running sum is the result.
     changes[0] = -1
     for share in shares:
-        by_feature = {extents.feature: extents for extents in _extents(recipe, share)}
+        by_feature = {extents.feature: extents for extents in _extents(engine, share)}
         _, starts, sizes = by_feature.get("targets") or by_feature[min(by_feature)]
         queues = share.placed.queue_of_member[share.pieces[:, MEMBER]]
-        raised = of_task[recipe.task_of_queue[queues]] + 1
+        raised = of_task[engine.task_of_queue[queues]] + 1
         np.add.at(changes, share.rows * length + starts, raised)
         np.subtract.at(changes, share.rows * length + np.minimum(starts + sizes, length), raised)
     return np.cumsum(changes[:-1], dtype=np.int32).reshape(count, length)
 
 
 def segments(
-    recipe: Recipe, share: Share, chosen: np.ndarray, first_step: int, rows_per_step: int
+    engine: Engine, share: Share, chosen: np.ndarray, first_step: int, rows_per_step: int
 ) -> list[Segment]:
     """Describes some of a share's pieces. Its rows count on from one step to the next."""
-    all_extents = list(_extents(recipe, share))
+    all_extents = list(_extents(engine, share))
     described = []
     for index in chosen.tolist():
         piece = share.pieces[index]
-        feed = recipe.feeds[share.placed.queue_of_member[piece[MEMBER]]]
-        location = feed.locate(int(piece[PLACE]))
+        leaf = engine.leaves[share.placed.queue_of_member[piece[MEMBER]]]
+        location = leaf.locate(int(piece[PLACE]))
         step, row = divmod(int(share.rows[index]), rows_per_step)
         for feature, starts, sizes in all_extents:
             if sizes[index]:
@@ -125,7 +125,7 @@ def segments(
                     start=int(starts[index]),
                     stop=int(starts[index] + sizes[index]),
                     feature=feature,
-                    task=recipe.tasks[feed.task],
+                    task=leaf.task,
                     path=location.path if location else None,
                     line=int(location.number) if location else None,
                     epoch=int(piece[EPOCH]),

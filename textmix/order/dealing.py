@@ -2,7 +2,7 @@
 
 All epochs form one endless sequence, and no lane owns anything. So a lane is never stuck with a
 range that is short, of one topic, or mostly filtered out. The constants here decide the order of
-the examples, so a change to one needs a new version of the loader's state.
+the examples, so a change to one needs a new kind of order.
 """
 
 import dataclasses
@@ -17,11 +17,8 @@ from textmix.core import columns, seeds, shards
 from textmix.core.compiled import compiled
 from textmix.core.errors import TextmixError
 from textmix.core.shards import ShardInfo
-from textmix.readers.chunks import Listing
-from textmix.runtime import threads
+from textmix.order.chunk_table import ChunkTable
 
-SMALL_BYTES = 64 << 20  # Every host can afford to read all of a split up to this size,
-_MANY_FILES = 256  # unless it has this many files.
 _UNITS_PER_LANE = 64  # With fewer, lanes share the chunks of a small split,
 _MAX_STRIPES = 8  # but only so many share one, as a thin stripe costs as much as a thick one.
 _KEPT_EPOCHS = 16
@@ -41,28 +38,6 @@ class Part:
     stop: int | None = None
     stripe: int = 0
     stripes: int = 1
-
-
-def counts(listing: Listing) -> list[int]:
-    """Returns the number of records in each chunk."""
-    jobs = (((lambda chunk=chunk: chunk.counted), None) for chunk in listing.chunks)
-    if all(chunk.count is not None for chunk in listing.chunks):
-        return [job() for job, _ in jobs]
-    return [found for found, _ in threads.in_parallel(jobs, threads.count())]
-
-
-def count(listing: Listing) -> int:
-    return sum(counts(listing))
-
-
-def is_cheap_to_count(listing: Listing) -> bool:
-    return sum(chunk.size for chunk in listing.chunks if chunk.count is None) <= SMALL_BYTES
-
-
-def is_small(listing: Listing) -> bool:
-    """Returns whether every host may read all of a split."""
-    few = len(listing.files) < _MANY_FILES and not listing.nondeterminism
-    return few and listing.size <= SMALL_BYTES
 
 
 def even_range(sizes: Sequence[int], shard: ShardInfo) -> list[Part]:
@@ -138,13 +113,15 @@ class Deal:
     def __init__(self, sizes: np.ndarray, lanes: int, seed: int, groups: np.ndarray | None = None):
         self._sizes = np.maximum(np.asarray(sizes, np.int64), 1)
         self._groups = np.arange(len(sizes)) if groups is None else groups
-        self._lanes, self._seed = lanes, seed
+        self._lanes = lanes
+        self._seed = seed
         self._loads = {0: np.zeros(lanes, np.int64)}  # Before each of some epochs.
         self._owners: dict[int, np.ndarray] = {}
         self._lock = threading.Lock()
 
     def _dealt(self, epoch: int, loads: np.ndarray) -> np.ndarray:
-        seed, units = seeds.derive(self._seed, epoch), np.arange(len(self._sizes))
+        seed = seeds.derive(self._seed, epoch)
+        units = np.arange(len(self._sizes))
         shift = seed % self._lanes if len(units) > self._lanes else 0
         runs = seeds.scramble((units + shift) // self._lanes, seed)
         order = np.lexsort((seeds.scramble(self._groups, seed + 1), runs))
@@ -158,18 +135,24 @@ class Deal:
             return np.arange(len(self._sizes))
         with self._lock:
             if epoch not in self._owners:
-                first = max(known for known in self._loads if known <= epoch)
-                loads = self._loads[first].copy()
-                for each in range(first, epoch + 1):
-                    if each % _KEPT_EPOCHS == 0:  # Lanes drift apart, and a seek goes back.
-                        self._loads[each] = loads.copy()
-                    owners = self._dealt(each, loads)
-                self._loads[epoch + 1], self._owners[epoch] = loads, owners
-                if len(self._owners) > _KEPT_EPOCHS:
-                    del self._owners[oldest := next(iter(self._owners))]
-                    if (oldest + 1) % _KEPT_EPOCHS:
-                        self._loads.pop(oldest + 1, None)
+                self._deal_up_to(epoch)
             return np.flatnonzero(self._owners[epoch] == lane)
+
+    def _deal_up_to(self, last: int) -> None:
+        first = max(known for known in self._loads if known <= last)
+        loads = self._loads[first].copy()
+        for epoch in range(first, last + 1):
+            if epoch % _KEPT_EPOCHS == 0:  # Lanes drift apart, and a seek goes back.
+                self._loads[epoch] = loads.copy()
+            owners = self._dealt(epoch, loads)
+        self._loads[last + 1] = loads
+        self._owners[last] = owners
+
+        if len(self._owners) > _KEPT_EPOCHS:
+            oldest = next(iter(self._owners))
+            del self._owners[oldest]
+            if (oldest + 1) % _KEPT_EPOCHS:
+                self._loads.pop(oldest + 1, None)
 
 
 def _stripes(sizes: np.ndarray, lanes: int, small: bool) -> np.ndarray:
@@ -182,21 +165,24 @@ def _stripes(sizes: np.ndarray, lanes: int, small: bool) -> np.ndarray:
     return stripes
 
 
-def _wholes(listing: Listing) -> tuple[np.ndarray, np.ndarray]:
-    """Returns where each run of chunks that is best read together starts, and the runs' sizes."""
-    chunks, small = listing.chunks, is_small(listing)
-    joined = [
-        not small and after.spooled and before.spooled and after.group == before.group
-        for before, after in itertools.pairwise(chunks)
-    ]
-    edges = np.flatnonzero([True, *np.logical_not(joined), True][: len(chunks) + 1])
-    return edges, np.diff(columns.offsets_of(np.array([c.size for c in chunks], int))[edges])
+def _wholes(table: ChunkTable) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the edges of the runs of chunks that are best read together, and their sizes."""
+    starts_a_whole = np.ones(len(table), bool)
+    if not table.is_small:
+        are_spooled = table.is_spooled[1:] & table.is_spooled[:-1]
+        are_of_one_file = table.files[1:] == table.files[:-1]
+        starts_a_whole[1:] = ~(are_spooled & are_of_one_file)
+
+    edges = np.append(np.flatnonzero(starts_a_whole), len(table))
+    return edges, np.diff(columns.offsets_of(table.sizes)[edges])
 
 
-def concerns(listing: Listing, lanes: int) -> Iterator[tuple[str, str]]:
+def concerns(table: ChunkTable, lanes: int) -> Iterator[tuple[str, str]]:
     """Yields the kind and the details of each way in which a split's files suit lanes badly."""
-    if is_small(listing) or not len(sizes := _wholes(listing)[1]):
+    if table.is_small or not len(table):
         return
+
+    _, sizes = _wholes(table)
     if len(sizes) < lanes:
         most = _stripes(sizes, lanes, False).max()
         yield "few_files", f"{len(sizes)} files for {lanes} lanes, so up to {most} unpack each"
@@ -213,24 +199,28 @@ class ChunkDeal:
     A unit is a chunk, or all the chunks of a spooled file, or one stripe of either.
     """
 
-    def __init__(self, listing: Listing, lanes: int, seed: int):
-        if listing.nondeterminism and len(listing.chunks) < lanes > 1:
-            reason = listing.nondeterminism[0]
-            raise TextmixError(f"Cannot cut a file into shards, as its reader {reason}")
-        self._edges, sizes = _wholes(listing)
-        self._stripes = _stripes(sizes, lanes, is_small(listing))
-        self._wholes = np.repeat(np.arange(len(sizes)), self._stripes)
-        self._stripe = columns.positions(self._stripes)
-        self._deal = Deal((sizes // self._stripes)[self._wholes], lanes, seed, self._wholes)
+    def __init__(self, table: ChunkTable, lanes: int, seed: int):
+        if table.nondeterminism and len(table) < lanes and lanes > 1:
+            raise TextmixError(
+                f"Cannot cut a file into shards, as its reader {table.nondeterminism}"
+            )
+        self._edges, sizes = _wholes(table)
+        self._stripes = _stripes(sizes, lanes, table.is_small)
+        self._whole_of_unit = np.repeat(np.arange(len(sizes)), self._stripes)
+        self._stripe_of_unit = columns.positions(self._stripes)
+        unit_sizes = (sizes // self._stripes)[self._whole_of_unit]
+        self._deal = Deal(unit_sizes, lanes, seed, self._whole_of_unit)
 
     def parts(self, lane: int, epoch: int) -> list[Part]:
         """Returns what a lane reads in an epoch, in the order of the split."""
-        found: list[Part] = []
+        parts: list[Part] = []
         for unit in self._deal.units(lane, epoch).tolist():
-            whole, stripe = self._wholes[unit], int(self._stripe[unit])
-            (first, stop), stripes = self._edges[whole : whole + 2].tolist(), self._stripes[whole]
-            if stop - first >= 4 * stripes:
-                found += map(Part, range(first + stripe, stop, stripes))
+            whole = self._whole_of_unit[unit]
+            stripe = int(self._stripe_of_unit[unit])
+            stripes = int(self._stripes[whole])
+            chunks = range(self._edges[whole], self._edges[whole + 1])
+            if len(chunks) >= 4 * stripes:
+                parts += map(Part, chunks[stripe::stripes])
             else:
-                found += [Part(at, 0, None, stripe, int(stripes)) for at in range(first, stop)]
-        return sorted(found, key=lambda part: part.chunk)
+                parts += [Part(chunk, stripe=stripe, stripes=stripes) for chunk in chunks]
+        return sorted(parts, key=lambda part: part.chunk)

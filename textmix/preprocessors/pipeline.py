@@ -1,4 +1,4 @@
-"""Turns a task's preprocessors into a plan.
+"""A pipeline is an open split and the steps that follow it. Any lane can read it.
 
 Each preprocessor is first called on a recorder. If it only adds block steps, those are kept.
 Any other gets a real dataset for each epoch, in the source's order and before the shuffle.
@@ -7,22 +7,24 @@ Any other gets a real dataset for each epoch, in the source's order and before t
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from textmix import tfdata
 from textmix.core import seeds
-from textmix.core.errors import TextmixError
+from textmix.core.errors import TextmixError, task_label
 from textmix.core.functions import function_name
 from textmix.core.lazy import tf
 from textmix.core.projection import Projection, paths
 from textmix.core.steps import Schema, Step, Transform, describe
+from textmix.order import defaults
+from textmix.order.orders import LaneOrder
 from textmix.preprocessors import roles
 from textmix.readers import epochs
-from textmix.readers.epochs import EpochPlanner
+from textmix.readers.budgets import Budget
 from textmix.readers.plans import Plan
-from textmix.readers.requests import ReadRequest
-from textmix.readers.stores import TokenStore
+from textmix.readers.splits import Epochs, OpenSplit, refuse_fieldless
 from textmix.tfdata import extending, python_in_graphs
 
 
@@ -38,155 +40,180 @@ class Preprocessor:
         return function_name(self.function)
 
 
-Reader = Callable[[ReadRequest], EpochPlanner]
+class RecordedStep(NamedTuple):
+    """A preprocessor, the block steps that it stands for, and the schema after it.
+
+    `transforms` is None if it needs a real dataset.
+    """
+
+    preprocessor: Preprocessor
+    transforms: tuple[Transform, ...] | None
+    schema: Schema
 
 
-@dataclasses.dataclass(frozen=True)
-class _Origin:
-    """What reads a pipeline's source, what reads the whole split, and what was asked of them."""
-
-    read: Reader
-    read_whole: Reader
-    request: ReadRequest
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Pipeline:
     """A source and the preprocessors so far.
 
     Attributes:
-      source: Reads an epoch, through the last step that needs a real dataset.
+      task: The task's name.
+      source: Gives the examples after the last preprocessor that needs a real dataset.
       schema: That of the examples after `transforms`.
       transforms: The block steps after `source`.
-      origin: Gives `source` anew for another request, if it is read in blocks.
-      shuffled: Whether `source` has done all the shuffling.
-      row_bytes: The size to which `transforms` make a row grow, if they fetch its data.
-      staged: The preprocessors that need a real dataset.
+      recorded: The preprocessors so far.
       makers: For each feature, the preprocessor that last made, changed or dropped it.
-      demand: What has been asked of the source's records, once the pipeline is narrowed.
-      store: Holds the tokens, if the first of `transforms` only fetches them by their place.
-      has_ids: Whether the examples' documents are known, should the request ask for their ids.
-      sample: Reads the whole split in order, if `source` has no `origin` from which to make that.
     """
 
-    source: EpochPlanner
+    task: str
+    source: OpenSplit
     schema: Schema
     transforms: tuple[Transform, ...] = ()
-    origin: _Origin | None = None
-    shuffled: bool = False
-    row_bytes: float = 1.0
-    staged: tuple[Preprocessor, ...] = ()
+    recorded: tuple[RecordedStep, ...] = ()
     makers: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    demand: Projection | None = None
-    store: TokenStore | None = None
-    has_ids: bool = False
-    sample: Callable[[], Plan] | None = None
 
     @classmethod
-    def of(cls, read: Reader, request: ReadRequest, whole: Reader | None = None) -> Pipeline:
-        """Starts a pipeline. If `read` gives only a part of the split, `whole` gives all of it."""
-        source = read(request)
-        epochs.refuse_fieldless(first := source(0))
-        origin = None if first.per_example else _Origin(read, whole or read, request)
-        return cls(source, first.schema, origin=origin, has_ids=first.locate is not None)
+    def of(cls, task: str, source: OpenSplit) -> Pipeline:
+        refuse_fieldless(source)
+        return cls(task, source, source.schema)
 
-    def narrowed(
-        self, in_file_order: bool = False, reads_all: bool = False, shows_all: bool = False
-    ) -> Pipeline:
-        """Returns the pipeline with a source and steps that make only the fields that are needed.
+    @property
+    def label(self) -> str:
+        return task_label(self.task, self.source.name)
 
-        Args:
-          in_file_order: Whether what follows may depend on the order within a file.
-          reads_all: Whether what follows may read any field, and not just the output features.
-          shows_all: Whether someone looks at every field after every step.
-        """
-        specs = [self.source(0).schema.spec, *(each.schema.spec for each in self.transforms)]
-        read = paths(specs[-1]) if reads_all else paths(specs[-1], self.schema.roles)
-        demand, steps = Projection(read, paths(specs[-1])), []
+    @property
+    def has_dataset_steps(self) -> bool:
+        return any(step.transforms is None for step in self.recorded)
+
+    @property
+    def has_ids(self) -> bool:
+        """Whether each example is of one document, which `with_ids` can name."""
+        # A transform of the whole stream may make one example of several documents.
+        return self.source.has_ids and all(isinstance(step, Step) for step in self.transforms)
+
+    def with_ids(self, id_field: str) -> Pipeline:
+        return dataclasses.replace(self, source=self.source.with_ids(id_field))
+
+    def with_schema(self, schema: Schema) -> Pipeline:
+        return dataclasses.replace(self, schema=schema)
+
+    def with_roles(self, features: roles.Features) -> Pipeline:
+        return self.with_schema(roles.with_roles(self.schema, features))
+
+    def then(self, *transforms: Transform) -> Pipeline:
+        if not transforms:
+            return self
+        every = (*self.transforms, *transforms)
+        return dataclasses.replace(self, schema=transforms[-1].schema, transforms=every)
+
+    def apply(self, preprocessors: Iterable[Preprocessor], seed: int = 0) -> Pipeline:
+        """Returns the pipeline after some preprocessors. `seed` is for those that draw."""
+        pipeline = self
+        for preprocessor in preprocessors:
+            pipeline = pipeline.extended(pipeline._record(preprocessor, seed))
+        return pipeline
+
+    def extended(self, step: RecordedStep) -> Pipeline:
+        """Returns the pipeline after a preprocessor that was recorded on the same fields."""
+        if step.transforms is None:
+            source = _AfterDatasetStep(self, step.preprocessor, step.schema)
+            pipeline = Pipeline(self.task, source, step.schema)
+        else:
+            pipeline = self.then(*step.transforms)
+
+        before = _features(self.schema)
+        after = _features(pipeline.schema)
+        changed = [key for key in (*before, *after) if before.get(key) != after.get(key)]
+        makers = {**self.makers, **dict.fromkeys(changed, step.preprocessor.name)}
+        return dataclasses.replace(pipeline, recorded=(*self.recorded, step), makers=makers)
+
+    def _record(self, preprocessor: Preprocessor, seed: int) -> RecordedStep:
+        try:
+            with seeds.map_seed_manager(seeds.derive(seed, preprocessor.index)):
+                transforms = extending.record(preprocessor.function, self.schema, self._sample)
+            if transforms is None:
+                after = _AfterDatasetStep(self, preprocessor, self.schema).sample(self.task)
+                return RecordedStep(preprocessor, None, after.schema)
+            return RecordedStep(preprocessor, transforms, self.then(*transforms).schema)
+        except Exception as error:
+            message = describe(error)
+            if not message.startswith(self.label):
+                step = f"step {preprocessor.name!r}"
+                names_step = message.startswith(step)
+                message = self.label + (message if names_step else f"{step} failed: {message}")
+            message = python_in_graphs.with_hint(message)
+            if message == str(error):
+                raise
+            raise TextmixError(message) from error
+
+    def _sample(self, transforms: Sequence[Transform]) -> Plan:
+        """Returns the split's first examples after some more steps, whatever the lane and seed."""
+        pipeline = self.then(*transforms).narrowed
+        first_epoch = pipeline.source.sample(self.task).plan(0)
+        first_epoch = dataclasses.replace(first_epoch, label=self.label)
+        return extending.in_small_blocks(first_epoch).then(*pipeline.transforms)
+
+    def _narrowed(self, read: frozenset[tuple[str, ...]], keeps_neighbours: bool) -> Pipeline:
+        """Works back from the fields that are `read` at the end to those that the source parses."""
+        specs = [self.source.schema.spec, *(step.schema.spec for step in self.transforms)]
+        projection = Projection(read, kept=paths(specs[-1]))
+        narrowed_steps = []
         for index, step in reversed(list(enumerate(self.transforms))):
             before, after = specs[index : index + 2]
             if isinstance(step, Step) and step.narrowed:
-                step = step.narrowed(demand)
+                step = step.narrowed(projection)
             else:
-                demand = demand.from_columns(after)
+                projection = projection.from_columns(after)
+            narrowed_steps.append(step)
+
             use = step.use if isinstance(step, Step) else None
-            demand = use.before(demand, before) if use else Projection(paths(before))
-            demand = dataclasses.replace(demand, kept=paths(before)) if shows_all else demand
-            steps.append(step)
-        found = dataclasses.replace(self, transforms=tuple(steps[::-1]))
-        if not self.origin:
-            return found
-        request = self.origin.request.wanting(demand=demand)
-        if in_file_order and request.shuffle:
-            request = request.ordered(in_file_order=True)
-        return dataclasses.replace(found, source=self.origin.read(request), demand=demand)
+            projection = use.before(projection, before) if use else Projection(paths(before))
 
-    def _sample(self, transforms: Sequence[Transform]) -> Plan:
-        """Returns the split's first examples, which are the same for every shard and seed."""
-        pipeline = self.then(*transforms)
-        if origin := self.origin:
-            given = origin.request
-            request = ReadRequest(given.split, task=given.task).hosted(memo=given.host.memo)
-            request = dataclasses.replace(request, sequence_length=given.sequence_length)
-            pipeline = dataclasses.replace(
-                pipeline, origin=_Origin(origin.read_whole, origin.read_whole, request)
-            )
-        pipeline = pipeline.narrowed()
-        first = self.sample() if self.sample else pipeline.source(0)
-        return extending.in_small_blocks(first).then(*pipeline.transforms)
+        source = self.source.projected(projection, keeps_neighbours)
+        return dataclasses.replace(self, source=source, transforms=tuple(reversed(narrowed_steps)))
 
-    def then(self, *transforms: Transform) -> Pipeline:
-        schema = transforms[-1].schema if transforms else self.schema
-        # A stage may make one example of several documents.
-        has_ids = self.has_ids and all(isinstance(change, Step) for change in transforms)
-        every = (*self.transforms, *transforms)
-        return dataclasses.replace(self, schema=schema, transforms=every, has_ids=has_ids)
+    @functools.cached_property
+    def narrowed(self) -> Pipeline:
+        """The same pipeline, with a source and steps that make only the fields that are needed."""
+        output_features = paths(self.schema.spec, self.schema.roles)
+        return self._narrowed(output_features, keeps_neighbours=False)
 
-    def with_roles(self, features: roles.Features) -> Pipeline:
-        return dataclasses.replace(self, schema=roles.with_roles(self.schema, features))
+    def plan(self, lane: LaneOrder, budget: Budget, last_epoch: int | None = 1) -> Plan:
+        """Returns the plan of a lane's examples. With None for `last_epoch`, it is endless."""
+        narrowed = self.narrowed
+        plan = epochs.repeated(narrowed.source.epochs(lane, budget), last_epoch)
+        return dataclasses.replace(plan.then(*narrowed.transforms), schema=self.schema)
 
-    def _staged(self, step: Preprocessor, request: ReadRequest) -> Pipeline:
-        before = self.narrowed(in_file_order=True, reads_all=True)
+    def one_pass(self, *, shuffle: bool = False, seed: int = 0) -> Plan:
+        """Returns the plan that gives each example once."""
+        return self.plan(defaults.one_pass(self.task, shuffle=shuffle, seed=seed), Budget())
 
-        def upstream(epoch: int) -> Plan:
-            return dataclasses.replace(
-                before.source(epoch).then(*before.transforms), schema=self.schema
-            )
 
-        after = tfdata.tf_dataset.stage_epochs(
-            upstream, step.function, request, step.name, step.index
-        )
-        return Pipeline(after, after(0).schema, staged=(*self.staged, step), demand=before.demand)
+class _AfterDatasetStep(OpenSplit):
+    """The examples of a pipeline after a preprocessor that needs a real dataset."""
 
-    def _recorded(self, step: Preprocessor, request: ReadRequest) -> Sequence[Transform] | None:
-        def record() -> Sequence[Transform] | None:
-            with seeds.map_seed_manager(seeds.derive(request.seed, step.index)):
-                return extending.record(step.function, self.schema, self._sample)
+    def __init__(self, before: Pipeline, preprocessor: Preprocessor, schema: Schema):
+        # The preprocessor may read any field, and may depend on the order within a file.
+        self._before = before._narrowed(paths(before.schema.spec), keeps_neighbours=True)
+        self._preprocessor = preprocessor
+        self.name = before.source.name
+        self.schema = schema
+        self.projection = self._before.source.projection
 
-        return request.once(
-            (request.task, request.seed, request.wanted.lengths_only, step.index), record
+    def _after(self, upstream: Epochs) -> Epochs:
+        def epoch_plan(epoch: int) -> Plan:
+            plan = upstream.plan(epoch).then(*self._before.transforms)
+            return dataclasses.replace(plan, schema=self._before.schema)
+
+        step = self._preprocessor
+        return tfdata.tf_dataset.through_step(
+            upstream, epoch_plan, step.function, step.name, step.index
         )
 
-    def apply(self, step: Preprocessor, request: ReadRequest) -> Pipeline:
-        try:
-            found = self._recorded(step, request)
-            after = self._staged(step, request) if found is None else self.then(*found)
-        except Exception as error:
-            message = describe(error)
-            if not message.startswith(request.label):
-                message = f"{request.label}step {step.name!r} failed: {message}"
-            if (message := python_in_graphs.with_hint(message)) == str(error):
-                raise
-            raise TextmixError(message) from error
-        old, new = (_features(pipeline.schema) for pipeline in (self, after))
-        changed = {key: step.name for key in (*old, *new) if old.get(key) != new.get(key)}
-        return dataclasses.replace(after, makers={**self.makers, **changed})
+    def epochs(self, lane: LaneOrder, budget: Budget) -> Epochs:
+        return self._after(self._before.source.epochs(lane, budget))
 
-    def plan(self, request: ReadRequest) -> Plan:
-        own = self.narrowed()
-        source = own.source if self.shuffled else epochs.shuffled(own.source, request)
-        plan = epochs.repeated(source, request, self.row_bytes).then(*own.transforms)
-        return dataclasses.replace(plan, schema=self.schema)
+    def sample(self, task: str) -> Epochs:
+        return self._after(self._before.source.sample(task))
 
 
 def _features(schema: Schema) -> Mapping[str, Any]:

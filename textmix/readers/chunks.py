@@ -12,6 +12,8 @@ from textmix.core import columns, specs
 from textmix.core.blocks import Block
 from textmix.core.projection import Projection
 from textmix.files import File
+from textmix.order.chunk_table import ChunkTable
+from textmix.runtime import threads
 
 
 class Location(NamedTuple):
@@ -55,7 +57,7 @@ class ChunkReader:
 
     Small chunks shuffle, shard and resume best. A chunk that gives many pieces is read again
     from its start when a run resumes inside it. Chunks and pieces decide the order of shuffled
-    data, so a change to how a source cuts them needs a new version of the loader's state.
+    data, so a change to how a source cuts them needs a new kind of order.
 
     Attributes:
       read: Yields the records, cut into the same pieces every time. Any thread may call it.
@@ -149,6 +151,29 @@ class Listing:
     @functools.cached_property
     def size(self) -> int:
         return sum(chunk.size for chunk in self.chunks)
+
+    def counts(self) -> list[int]:
+        """Returns the number of records in each chunk, by reading them if need be."""
+        if all(chunk.count is not None for chunk in self.chunks):
+            return [chunk.counted for chunk in self.chunks]
+        jobs = ((functools.partial(getattr, chunk, "counted"), None) for chunk in self.chunks)
+        return [count for count, _ in threads.in_parallel(jobs, threads.count())]
+
+    @functools.cached_property
+    def table(self) -> ChunkTable:
+        """What an order needs to know of the chunks."""
+        file_numbers: dict[str, int] = {}
+        for chunk in self.chunks:
+            file_numbers.setdefault(chunk.group, len(file_numbers))
+        return ChunkTable(
+            sizes=np.array([chunk.size for chunk in self.chunks], np.int64),
+            files=np.array([file_numbers[chunk.group] for chunk in self.chunks], np.int64),
+            is_spooled=np.array([chunk.spooled for chunk in self.chunks], bool),
+            file_count=len(self.files),
+            uncounted_bytes=sum(chunk.size for chunk in self.chunks if chunk.count is None),
+            counts=self.counts,
+            nondeterminism=next(iter(self.nondeterminism), None),
+        )
 
     def narrowed(self, demand: Projection | None) -> "Listing":
         """Returns the listing for a task that needs no more than this of each record."""

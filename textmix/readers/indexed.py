@@ -12,34 +12,12 @@ import numpy as np
 
 from textmix.core import dtypes, pieces, specs
 from textmix.core.blocks import PLACE, Block, Count
-from textmix.core.projection import paths
 from textmix.core.spans import Span, Spans
-from textmix.core.steps import Schema, Step, Transform
+from textmix.core.steps import Schema, SpanEdit
 from textmix.readers.exclusions import Exclusions
 from textmix.readers.plans import Plan
 from textmix.readers.reader import Fit, Reader
 from textmix.readers.stores import TokenStore
-
-Edit = Callable[[Spans], Spans]
-
-
-@dataclasses.dataclass(frozen=True)
-class Index:
-    """How to read a task by its lengths.
-
-    Attributes:
-      places: Gives blocks whose `PLACE`s are those of the task's examples, in order.
-      store: Holds the tokens.
-      keys: The features to take from the store.
-      edits: What the task's steps do to them.
-      names_documents: Whether the pieces need their `DOCUMENT`.
-    """
-
-    places: Plan
-    store: TokenStore
-    keys: Sequence[str]
-    edits: Sequence[Edit]
-    names_documents: bool
 
 
 def _is_tokens(spec: specs.Spec) -> bool:
@@ -48,35 +26,6 @@ def _is_tokens(spec: specs.Spec) -> bool:
 
 def holds_only_tokens(schema: Schema) -> bool:
     return isinstance(schema.spec, Mapping) and all(map(_is_tokens, schema.spec.values()))
-
-
-def token_keys(schema: Schema) -> list[str]:
-    return [key for key, spec in schema.spec.items() if _is_tokens(spec)]
-
-
-def renaming(step: Step) -> Edit | None:
-    """Returns what a step does if it reads nothing, and only hands features on under new names."""
-    if step.use is None or step.use.origins is None or step.use.reads or step.may_drop:
-        return None
-    origins = step.use.origins
-    if set(origins) != paths(step.schema.spec):
-        return None
-    if any(len(new) != 1 or len(old) != 1 for new, old in origins.items()):
-        return None
-    return lambda features: {
-        new: features[old] for (new,), (old,) in origins.items() if old in features
-    }
-
-
-def edits_of(transforms: Sequence[Transform]) -> list[Edit] | None:
-    """Returns the same work on spans, or None if some of it needs the tokens."""
-    edits = []
-    for transform in transforms:
-        edit = isinstance(transform, Step) and (transform.on_spans or renaming(transform))
-        if not edit:
-            return None
-        edits.append(edit)
-    return edits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,40 +37,43 @@ class StoredExamples:
 
 
 class IndexedReader(Reader):
-    """Serves a task that has an `Index`.
+    """Serves a task by the places of its stored examples.
 
     Args:
-      make_index: Gives the task's index for this lane.
-      edits: What a mixture and a converter do to its examples before rows take them.
+      open_places: Gives the plan whose blocks have those `PLACE`s, and the store of their tokens.
+      edits: What the task's steps, a mixture and a converter do to the examples.
+      names_documents: Whether the pieces need their `DOCUMENT`.
       fit, excluded: As for `Reader`.
     """
 
     def __init__(
         self,
-        make_index: Callable[[], Index],
-        edits: Sequence[Edit],
+        open_places: Callable[[], tuple[Plan, TokenStore]],
+        edits: Sequence[SpanEdit],
+        names_documents: bool,
         fit: Fit,
         excluded: Exclusions | None = None,
     ):
         super().__init__(fit, excluded)
-        self._make_index = functools.cache(make_index)
+        self._open_places = functools.cache(open_places)
         self._edits = edits
+        self._names_documents = names_documents
 
     @property
     def plan(self) -> Plan:
-        return self._make_index().places
+        plan, _ = self._open_places()
+        return plan
 
     def _measure(
         self, block: Block, table: np.ndarray
     ) -> tuple[StoredExamples, dict[str, np.ndarray]]:
-        index = self._make_index()
-        store = index.store
+        _, store = self._open_places()
         places = np.ascontiguousarray(block.meta[:, PLACE])
-        features = {key: Span.whole(store, key, places) for key in index.keys}
-        for edit in (*index.edits, *self._edits):
+        features = {key: Span.whole(store, key, places) for key in store.keys}
+        for edit in self._edits:
             features = edit(features)
 
-        if index.names_documents:
+        if self._names_documents:
             table[:, pieces.DOCUMENT] = store.id_hashes(places)
         table[:, pieces.NOTES + Count.READ] = 1
         table[:, pieces.NOTES + Count.TOKENS_CUT] = sum(span.cut for span in features.values())

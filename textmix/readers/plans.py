@@ -1,36 +1,39 @@
-"""Plans: what a pipeline will do, known before any data is read."""
+"""A plan is a stream of blocks that can be resumed, with the steps that are still to be run."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from textmix.core import columns, specs
-from textmix.core.blocks import PLACE, TASK, Block, Count
+from textmix.core import specs
+from textmix.core.blocks import PLACE, Block, Count
 from textmix.core.errors import EmptyStreamError, TextmixError
 from textmix.core.steps import Schema, Step, StreamTransform, Transform, describe
 from textmix.core.streams import Opener, State, Stream, closed_at_exit
+from textmix.fingerprints.tasks import Fingerprints
+from textmix.readers.chunks import Location
 from textmix.runtime import activity, threads
+from textmix.runtime.workers import Remote
 
 _DROPS = (Count.FILTERED, Count.OVERLONG, Count.EXCLUDED)
 
 
 @dataclasses.dataclass(frozen=True)
-class Drought:
+class EmptyStreak:
     """What a stream has passed and dropped since it last gave an example."""
 
     passes: int = 0
     dropped: int = 0
 
-    def after(self, amounts: np.ndarray) -> Drought:
+    def after(self, amounts: np.ndarray) -> EmptyStreak:
         """Adds the amount of each `Count` of a block that had no example."""
         dropped = sum(int(amounts[kind]) for kind in _DROPS)
-        return Drought(self.passes + int(amounts[Count.PASSES]), self.dropped + dropped)
+        return EmptyStreak(self.passes + int(amounts[Count.PASSES]), self.dropped + dropped)
 
     def check(self, plan: Plan) -> None:
         """Raises, where steps that drop every example would else spin for ever."""
@@ -43,6 +46,14 @@ class Drought:
             )
 
 
+class Checkpoint(NamedTuple):
+    """Where an iterator over a plan was: the format of its state, that state, and `Plan.origin`."""
+
+    version: int
+    state: State = None
+    origin: State = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """A stream of blocks and the steps that follow it. Neighbouring steps run as one job.
@@ -52,7 +63,7 @@ class Plan:
       schema: That of the examples after `steps`.
       steps: What is still to be done to the stream.
       label: Starts each error message, such as "Task 'a', split 'train': ".
-      locate: Says where an example is, from its task's index and its place.
+      locate: Says where an example is, from its place.
       share: The part of the whole pipeline's work that this stream does.
       nondeterminism: Why the stream cannot be resumed exactly, if it cannot.
       tasks: The names that the task indices in blocks stand for.
@@ -60,22 +71,18 @@ class Plan:
       per_example: Whether `start` reads a `tf.data.Dataset`, one example at a time.
       endless: Whether the stream repeats for ever.
       patience: How many epochs in a row may give this lane nothing, though the task has examples.
-      shuffled: Whether an epoch's examples come in a random order already.
-      dealt: Whether each epoch gives this lane other examples.
-      all_records: Gives the records of all lanes, if the host holds them in memory.
-      weight: Gives the size of some examples, by which they fill a shuffle's pool.
-      epochs_identical: Says whether the epochs after the first are small, with the same examples.
-      remote: Runs the jobs in worker processes, if there are any. See `runtime.workers`.
-      fingerprints: Gives each thing that decides the examples, by name, for a saved state.
-      migrate: Takes this plan, an earlier format's number and a state of that format. It gives
-        the plan that starts where that state was.
+      remote: Runs the jobs in worker processes, if there are any.
+      fingerprints: Gives all that decides the examples, for a saved state.
+      origin: The orders and defaults with which the stream began. A checkpoint stores them.
+      restore: Takes this plan and a checkpoint that has another origin. It gives the plan that
+        goes on from there, and the state at which to open that.
     """
 
     start: Opener
     schema: Schema
     steps: tuple[Transform, ...] = ()
     label: str = ""
-    locate: Callable[[int, int], Any] | None = None
+    locate: Callable[[int], Location | None] | None = None
     share: float = 1.0
     nondeterminism: tuple[str, ...] = ()
     tasks: tuple[str, ...] = ()
@@ -83,14 +90,10 @@ class Plan:
     per_example: bool = False
     endless: bool = False
     patience: int = 1
-    shuffled: bool = False
-    dealt: bool = False
-    all_records: Callable[[], Block] | None = None
-    weight: Callable[[Any], int] = columns.weight
-    epochs_identical: Callable[[], bool] = bool
-    remote: Any = None
-    migrate: Callable[[Plan, int, State], Plan] | None = None
-    fingerprints: Mapping[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)
+    remote: Remote | None = None
+    fingerprints: Callable[[], Fingerprints] = Fingerprints
+    origin: State = None
+    restore: Callable[[Plan, Checkpoint], tuple[Plan, State]] | None = None
 
     def then(self, *transforms: Transform) -> Plan:
         if not transforms:
@@ -107,6 +110,17 @@ class Plan:
             schema=transforms[-1].schema,
             nondeterminism=(*self.nondeterminism, *reasons),
         )
+
+    def sealed(self) -> Plan:
+        """Returns the same stream with no steps left, to which others may be added."""
+        return dataclasses.replace(self, start=self.open, steps=(), remote=None)
+
+    def restored(self, checkpoint: Checkpoint) -> tuple[Plan, State]:
+        """Returns the plan that goes on from a checkpoint, and the state at which to open it."""
+        is_own = checkpoint.origin is not None and checkpoint.origin == self.origin
+        if is_own or self.restore is None:
+            return self, checkpoint.state
+        return self.restore(self, checkpoint)
 
     def open(self, state: State = None) -> Stream:
         opener = self.start
@@ -129,14 +143,14 @@ class Plan:
         else:
             results = threads.in_parallel(jobs, threads.lookahead(self.share))
 
-        drought = Drought()
+        streak = EmptyStreak()
         for block, after in closed_at_exit(results):
             if len(block):
-                drought = Drought()
+                streak = EmptyStreak()
             else:
                 amounts = np.bincount(block.tally[:, 2], block.tally[:, 3], len(Count))
-                drought = drought.after(amounts)
-                drought.check(self)
+                streak = streak.after(amounts)
+                streak.check(self)
             yield block, after
 
     def _job_steps(self, first: int) -> list[Any]:
@@ -171,10 +185,10 @@ class Plan:
             else:
                 break
 
-        where = self.where(*block.meta[0, [TASK, PLACE]]) if len(block) == 1 else self.label
+        where = self.where(block.meta[0, PLACE]) if len(block) == 1 else self.label
         return TextmixError(f"{where}step {step.name!r} failed: {describe(error)}")
 
-    def where(self, task: int, place: int) -> str:
+    def where(self, place: int) -> str:
         """Returns how a message about one example starts."""
-        location = self.locate(int(task), int(place)) if self.locate else None
+        location = self.locate(int(place)) if self.locate else None
         return f"{self.label}{location}: " if location else self.label

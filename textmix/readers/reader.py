@@ -20,7 +20,7 @@ from textmix.core.blocks import EPOCH, PLACE, Block, Count
 from textmix.core.errors import TextmixError
 from textmix.core.streams import State, Stream
 from textmix.readers.exclusions import Exclusions
-from textmix.readers.plans import Drought, Plan
+from textmix.readers.plans import EmptyStreak, Plan
 
 
 class Bookmark(NamedTuple):
@@ -47,7 +47,9 @@ class Link:
       examples: Their values.
       carried: The counts that came after the last example, and so belong to the next.
       is_last: Whether the task ends here.
-      only_counts: Whether its one piece is no example, but a dropped bearer of the last counts.
+      only_counts: Whether it ends the task. Its one piece is then marked as dropped, and holds what
+        was counted after the last example, so that those counts reach the statistics too.
+      streak: What the task has dropped since it last gave an example.
     """
 
     before: Bookmark
@@ -57,7 +59,7 @@ class Link:
     carried: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(len(Count), np.int64))
     is_last: bool = False
     only_counts: bool = False
-    drought: Drought = Drought()
+    streak: EmptyStreak = EmptyStreak()
     following: Link | None = None
 
 
@@ -160,12 +162,12 @@ class Reader(abc.ABC):
         examples, lengths = self._measure(block, table)
         self._fit_to_rows(table, lengths)
 
-        drought = Drought()
+        streak = EmptyStreak()
         if table[:, pieces.DROPPED].all():
-            drought = previous.drought.after(table[:, pieces.NOTES : pieces.SIZE].sum(axis=0))
-            drought.check(self.plan)
+            streak = previous.streak.after(table[:, pieces.NOTES : pieces.SIZE].sum(axis=0))
+            streak.check(self.plan)
         after = Bookmark(state, before.number + len(block))
-        return Link(before, after, table, examples, carried, drought=drought)
+        return Link(before, after, table, examples, carried, streak=streak)
 
     def _fit_to_rows(self, table: np.ndarray, lengths: dict[str, np.ndarray]) -> None:
         """Enters the examples' sizes, and drops those that no row may take."""
@@ -194,7 +196,7 @@ class Reader(abc.ABC):
         if len(too_long):
             example = too_long[0]
             raise TextmixError(
-                f"{self.plan.where(0, table[example, pieces.PLACE])}{key!r} has "
+                f"{self.plan.where(table[example, pieces.PLACE])}{key!r} has "
                 f"{lengths[example]} tokens, but a row holds {room}. Raise the length, or choose "
                 "another Packing(overflow=...)."
             )

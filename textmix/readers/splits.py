@@ -1,249 +1,156 @@
-"""The epochs of one lane over a split that is listed as chunks."""
+"""What every source and cache gives to be read: an open split, and a lane's epochs over it.
 
-import collections
-import dataclasses
+A task's way to its records has four steps:
+
+    split = source._open_split("train")    its fields are known, and almost no data is read
+    split = split.projected(projection)    it parses only the fields that the steps need
+    epochs = split.epochs(lane, budget)    one lane's records
+    epochs.open(epoch, state)              the blocks of one pass, from any state on
+"""
+
+from __future__ import annotations
+
+import abc
 import functools
-import itertools
-import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
-import numpy as np
 import pyarrow as pa
-from absl import logging
 
-from textmix import files
-from textmix.core import blocks, columns, seeds, specs, streams
-from textmix.core.blocks import Block, Count
-from textmix.core.errors import TextmixError
-from textmix.core.shards import WHOLE, ShardInfo
-from textmix.core.steps import Schema, describe
+from textmix.core import columns
+from textmix.core.blocks import Block
+from textmix.core.errors import TextmixError, task_label
+from textmix.core.projection import Projection
+from textmix.core.steps import Schema, Step
 from textmix.core.streams import State, Stream
-from textmix.order import dealing
-from textmix.order.dealing import Part
-from textmix.readers import epochs, format1, parts, spooling
+from textmix.order import defaults
+from textmix.order.orders import LaneOrder
+from textmix.readers.budgets import Budget
 from textmix.readers.chunks import Listing, Location
-from textmix.readers.epochs import EpochPlanner
 from textmix.readers.plans import Plan
-from textmix.readers.requests import ReadRequest
-from textmix.runtime import threads
-
-RECORD_BITS = 36  # A place is a chunk's number, then that of a line or row within the chunk.
-_SMALL_BYTES = 4 << 20  # Larger parts are not read to see whether their epochs are tiny.
-_LOADED_BYTES = 2 << 20, 16 << 20  # A split is held in memory up to a size that follows its share.
-_SKIPS_ALLOWED = 100  # The share of bad records is judged only past this many.
+from textmix.readers.stores import TokenStore
 
 
-class _Turns(NamedTuple):
-    """Where an epoch is.
+class Epochs(abc.ABC):
+    """One lane's passes over a split.
 
     Attributes:
-      following: How many parts have been started.
-      open: The index of each part that is being read, and the pieces read of it, in turn.
-      good, bad: How many records of each kind were seen.
+      schema: That of the blocks that `open` gives.
+      is_shuffled: Whether they come in a random order already, if the order asks for one.
+      is_dealt: Whether each epoch gives the lane other records.
+      per_example: Whether they come from a `tf.data.Dataset`, one at a time.
+      nondeterminism: Why an epoch cannot be resumed exactly, if it cannot.
+      locate: Says where the record with a `PLACE` is, if that is known.
+      all_records: Gives the records of all lanes, if the host holds them in memory.
+      fetch: If the blocks hold only the numbers of stored examples, the step that reads those.
+      row_bytes: About how large an example is after that step.
+      store: Then serves the lengths and the tokens of those examples.
     """
 
-    following: int = 0
-    open: Sequence[Sequence[int]] = ()
-    good: int = 0
-    bad: int = 0
+    is_shuffled = False
+    is_dealt = False
+    per_example = False
+    nondeterminism: tuple[str, ...] = ()
+    locate: Callable[[int], Location] | None = None
+    all_records: Callable[[], Block] | None = None
+    fetch: Step | None = None
+    row_bytes = 1.0
+    store: TokenStore | None = None
 
+    def __init__(self, split: str, schema: Schema, lane: LaneOrder, budget: Budget):
+        self.split = split
+        self.schema = schema
+        self.lane = lane
+        self.budget = budget
+        self.label = task_label(lane.task, split)
 
-def check_skips(listing: Listing, good: int, bad: int, ended: bool) -> None:
-    judged = bad > _SKIPS_ALLOWED or (ended and not good)
-    if judged and bad > listing.max_skipped_share * (good + bad):
-        raise TextmixError(
-            f"{bad} of the first {good + bad} records are bad, which passes the limit of "
-            f'{listing.max_skipped_share:.0%}. Read with on_error="raise" to see the first.'
+    @abc.abstractmethod
+    def open(self, epoch: int, state: State) -> Stream:
+        """Yields the blocks of an epoch from a state on, each with the state after it."""
+
+    def may_be_tiny(self) -> bool:
+        """Returns whether the epochs after the first have the same records, and perhaps few."""
+        return False
+
+    def weight(self, records: pa.Array) -> int:
+        """Returns the size of some records, by which they fill a shuffle's pool."""
+        return columns.weight(records)
+
+    def plan(self, epoch: int) -> Plan:
+        """Returns the plan of one epoch's examples."""
+        plan = Plan(
+            functools.partial(self.open, epoch),
+            self.schema,
+            label=self.label,
+            locate=self.locate,
+            share=self.budget.load,
+            nondeterminism=self.nondeterminism,
+            tasks=(self.lane.task,) if self.lane.task else (),
+            per_example=self.per_example,
         )
+        return plan.then(self.fetch) if self.fetch else plan
 
 
-def _ordered(listing: Listing, own: list[Part], request: ReadRequest, epoch: int) -> list[Part]:
-    if not request.shuffle:
-        return own
-    if request.order.in_file_order or request.order.version == 1:
-        group = (lambda p: listing.chunks[p.chunk].group) if request.order.in_file_order else id
-        groups = [list(each) for _, each in itertools.groupby(own, group)]
-        order = seeds.permutation(len(groups), request.order_seed("chunks", epoch))
-        return [part for index in order for part in groups[index]]
-    # The seed is not the lane's own, so lanes that share a chunk come to it at about one time.
-    seed = seeds.derive(request.seed, request.task, "chunks", epoch)
-    keys = seeds.scramble(np.array([part.chunk for part in own], np.int64), seed)
-    return [own[index] for index in np.argsort(keys, kind="stable")]
+class WrappedEpochs(Epochs):
+    """Epochs that are like some others, in all that a subclass does not change."""
+
+    def __init__(self, inner: Epochs):
+        super().__init__(inner.split, inner.schema, inner.lane, inner.budget)
+        self.inner = inner
+        self.is_shuffled = inner.is_shuffled
+        self.is_dealt = inner.is_dealt
+        self.per_example = inner.per_example
+        self.nondeterminism = inner.nondeterminism
+        self.locate = inner.locate
+
+    def may_be_tiny(self) -> bool:
+        return self.inner.may_be_tiny()
+
+    def weight(self, records: pa.Array) -> int:
+        return self.inner.weight(records)
 
 
-def _interleaved(
-    listing: Listing, order: Sequence[Part], request: ReadRequest, seed: int, state: State
-) -> Stream:
-    """Reads parts in order, or several in turn when shuffling, a piece from each."""
-    width = epochs.open_chunks(request)
-    remote = bool(listing.files) and files.is_remote(listing.files[0].path)
-    depth = threads.read_depth(request.load, remote)
-    shared = request.once("pieces", parts.SharedPieces) if request.host.lanes > 1 else None
+class OpenSplit(abc.ABC):
+    """A split whose fields are known. It holds what the lanes that read it share.
 
-    def opened(slot: int, done: int = 0) -> parts.ReadAhead:
-        part = order[slot]
-        if request.order.version == 1:
-            pieces = format1.read(listing, part)
-        else:
-            pieces = parts.read(listing.chunks[part.chunk], part, shared)
-        return parts.ReadAhead(itertools.islice(pieces, done, None), remote)
+    Attributes:
+      name: The split's.
+      schema: That of its records, with all their fields.
+      has_ids: Whether `with_ids` can name its documents.
+      is_indexed: Whether its epochs have a `store`.
+      listing: Its chunks, if it is read in chunks.
+      projection: What has been asked of its records, if anything.
+    """
 
-    following, started, good, bad = _Turns(*state or ())
-    turns = collections.deque((slot, done, opened(slot, done)) for slot, done in started)
-    upcoming: collections.deque[parts.ReadAhead] = collections.deque()
-    try:
-        while turns or following < len(order):
-            if len(turns) < width and following < len(order):
-                ahead = range(following + len(upcoming), min(following + depth, len(order)))
-                upcoming.extend(map(opened, ahead))
-                turns.appendleft((following, 0, upcoming.popleft()))
-                following += 1
-            slot, done, pieces = turns.popleft()
-            if (found := pieces.next()) is None:
-                continue
-            good, bad = good + found.good, bad + found.bad
-            check_skips(listing, good, bad, ended=False)
-            turns.append((slot, done + 1, pieces))
-            places = (order[slot].chunk << RECORD_BITS) + found.rows
-            block = Block.placed(found.data, request.index, seed, places)
-            if listing.stamp and len(block):
-                listing.stamp(block, order[slot].chunk, found.lines, found.ids)
-            block = block.noting(request.index, Count.MALFORMED, found.bad * found.counts_bad)
-            yield block, _Turns(following, [turn[:2] for turn in turns], good, bad)
-        check_skips(listing, good, bad, ended=request.shard == WHOLE)
-    finally:
-        for pieces in (*upcoming, *(turn[2] for turn in turns)):
-            pieces.cancel()
+    name: str
+    schema: Schema
+    has_ids = False
+    is_indexed = False
+    listing: Listing | None = None
+    projection: Projection | None = None
+
+    @abc.abstractmethod
+    def epochs(self, lane: LaneOrder, budget: Budget) -> Epochs:
+        """Returns what one lane reads."""
+
+    def projected(self, projection: Projection, keeps_neighbours: bool = False) -> OpenSplit:
+        """Returns the split for steps that need no more than this of each record.
+
+        With `keeps_neighbours`, they may depend on the order within a file.
+        """
+        return self
+
+    def with_ids(self, id_field: str) -> OpenSplit:
+        """Returns the split whose blocks and locations name each record's document."""
+        return self
+
+    def sample(self, task: str) -> Epochs:
+        """Returns the records in their own order, for a step that learns from the first few."""
+        return self.epochs(defaults.one_pass(task), Budget())
 
 
-def _plan(
-    listing: Listing, request: ReadRequest, read: Callable[[State], Stream], **fields: Any
-) -> Plan:
-    @functools.lru_cache(4096)  # It may read the chunk, and a long document has many pieces.
-    def locate(task: int, place: int) -> Location:
-        chunk, row = divmod(int(place), 1 << RECORD_BITS)
-        found = listing.chunks[chunk]
-        return found.locate(row) if request.order.version == 1 else found.where(row)
-
-    def stream(state: State) -> Stream:
-        try:
-            yield from read(state)
-        except (TextmixError, OSError) as error:
-            message = describe(error).removeprefix(request.label)
-            raise TextmixError(request.label + message) from error
-
-    reasons = tuple(f"{request.label}the source {reason}" for reason in listing.nondeterminism)
-    schema, fields["weight"] = Schema(listing.spec), listing.weight
-    return request.plan(stream, schema, locate=locate, nondeterminism=reasons, **fields)
-
-
-def _streamed(
-    listing: Listing, parts_of: Callable[[int], list[Part]], request: ReadRequest, **fields: Any
-) -> EpochPlanner:
-    def read(epoch: int, state: State) -> Stream:
-        order = _ordered(listing, parts_of(epoch), request, epoch)
-        yield from _interleaved(listing, order, request, request.key_seed(epoch), state)
-
-    return lambda epoch: _plan(listing, request, functools.partial(read, epoch), **fields)
-
-
-def parts_epochs(listing: Listing, own: list[Part], request: ReadRequest) -> EpochPlanner:
-    """Returns the epochs that each read the same parts."""
-    small = sum(listing.chunks[part.chunk].size for part in own) <= _SMALL_BYTES
-    identical = small and not listing.nondeterminism
-    return _streamed(listing, lambda _: own, request, epochs_identical=lambda: identical)
-
-
-class _Loaded:
-    """All the records of a small split. A host reads them once, for all its lanes and epochs."""
-
-    def __init__(self, listing: Listing, request: ReadRequest):
-        self._listing = listing
-        self._request = dataclasses.replace(request, shuffle=False, shard=WHOLE)
-        self._lock = threading.Lock()
-        self._block: Block | None = None
-
-    def block(self) -> Block:
-        with self._lock:
-            if self._block is None:
-                every = list(map(Part, range(len(self._listing.chunks))))
-                found = _interleaved(self._listing, every, self._request, 0, None)
-                nothing = Block.of(specs.empty(self._listing.spec))
-                block = blocks.concatenate([nothing, *(block for block, _ in found)])
-                if block.data.nbytes > _LOADED_BYTES[1]:
-                    batch = pa.record_batch([block.data], ["record"])
-                    block = block.with_data(spooling.mapped(iter([batch])).column(0).chunk(0))
-                self._block = block
-            return self._block
-
-
-def _by_record(listing: Listing, request: ReadRequest) -> EpochPlanner:
-    """Deals a split record by record. A state is the number of the lane's records given."""
-    key = id(listing), request.task, "records"
-    loaded, shard = request.once(key, lambda: _Loaded(listing, request)), request.shard
-    step = streams.block_rows(request.block_share)
-
-    def read(epoch: int, state: State) -> Stream:
-        whole = loaded.block()
-        count = dealing.record_count(len(whole), shard, epoch)
-        own = np.arange(count)
-        if request.shuffle:
-            own = seeds.permutation(count, request.order_seed("records", epoch))
-        own = dealing.record_positions(own, len(whole), shard, epoch, request.deal_seed)
-        size = min(step, max(streams.BLOCK_BYTES * len(whole) // (whole.data.nbytes + 1), 1))
-        for start in range(state or 0, count if state else max(count, 1), size):
-            chosen = own[start : start + size]
-            data, places = columns.take(whole.data, chosen), whole.meta[chosen, blocks.PLACE]
-            block = Block.placed(data, request.index, request.key_seed(epoch), places)
-            block.meta[:, blocks.DOCUMENT] = whole.meta[chosen, blocks.DOCUMENT]
-            if start == 0 and shard.index == 0:
-                block = block.noting(request.index, Count.MALFORMED, whole.tally[:, 3].sum())
-            yield block, start + max(len(chosen), 1)
-
-    def epoch_plan(epoch: int) -> Plan:
-        fields = {"shuffled": True, "all_records": loaded.block, "dealt": True}
-        return _plan(listing, request, functools.partial(read, epoch), **fields)
-
-    return epoch_plan
-
-
-def _by_range(listing: Listing, request: ReadRequest) -> EpochPlanner:
-    """Gives each lane an even range of the records. In an endless run, each epoch's is the next."""
-    lanes, index = request.shard.num_shards, request.shard.index
-
-    def parts_of(epoch: int) -> list[Part]:
-        shard = ShardInfo((index + epoch * (request.epochs is None)) % lanes, lanes)
-        return dealing.even_range(dealing.counts(listing), shard)
-
-    return _streamed(listing, parts_of, request, dealt=True)
-
-
-def _warn(listing: Listing, request: ReadRequest) -> None:
-    for _, details in (
-        dealing.concerns(listing, request.shard.num_shards) if request.shuffle else ()
-    ):
-        logging.warning("%s%s. %s", request.label, details, dealing.REMEDY)
-
-
-def source_epochs(listing: Listing, request: ReadRequest) -> EpochPlanner:
-    """Returns the epochs of a request's lane."""
-    lanes, finite = request.shard.num_shards, request.epochs is not None
-    if request.order.version == 1:
-        return parts_epochs(listing, format1.deal(listing, request.shard), request)
-    request.once((id(listing), lanes, "concerns"), lambda: _warn(listing, request))
-    small, keeps_neighbours = dealing.is_small(listing), request.order.in_file_order
-    if small and lanes > 1 and (keeps_neighbours or (finite and not request.shuffle)):
-        return _by_range(listing, request)
-    # Hosts that read finite datasets count on shards of equal size, to make as many steps.
-    needs_even = lanes > 1 and finite and not request.host.is_loader
-    fits = listing.size <= np.clip((64 << 20) * request.order_share, *_LOADED_BYTES)
-    if small and not keeps_neighbours and (request.shuffle or lanes > 1) and (fits or needs_even):
-        return _by_record(listing, request)
-    if lanes == 1:
-        return parts_epochs(listing, list(map(Part, range(len(listing.chunks)))), request)
-    seed = request.deal_seed
-    deal = request.once((id(listing), lanes, seed), lambda: dealing.ChunkDeal(listing, lanes, seed))
-    return _streamed(
-        listing, functools.partial(deal.parts, request.shard.index), request, dealt=True
-    )
+def refuse_fieldless(split: OpenSplit) -> None:
+    if split.schema.spec == {}:
+        raise TextmixError(
+            "the split is empty, so its fields are unknown. Name them to the source, or leave the "
+            "split out."
+        )

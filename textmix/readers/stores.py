@@ -1,5 +1,6 @@
 """What an indexed reader needs of stored tokens: lengths first, and the tokens on request."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -25,9 +26,11 @@ class TokenStore(Protocol):
     Any thread may call these methods.
 
     Attributes:
+      keys: The features that it serves.
       is_remote: Whether tokens are fetched ahead, and held only while their places are recent.
     """
 
+    keys: Sequence[str]
     is_remote: bool
 
     def lengths(self, key: str, places: np.ndarray) -> np.ndarray:

@@ -5,19 +5,22 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from textmix import service as services
 from textmix import tfdata
-from textmix.compiler import provider_plan, rows
+from textmix.compiler import arguments, resuming, rows
+from textmix.compiler.arguments import DatasetArguments
+from textmix.compiler.tasks import Outputs, Trimming
+from textmix.compiler.trees import Compiler
 from textmix.converters import padding
 from textmix.converters.base import FeatureConverter
 from textmix.core import providers
 from textmix.core.errors import TextmixError, check_positive
 from textmix.core.lazy import tf
 from textmix.core.shards import ShardInfo
+from textmix.definitions import Provider
 from textmix.readers.plans import Plan
-from textmix.readers.requests import ReadRequest, read_request
 from textmix.registry.mixture import Mixture
 from textmix.registry.task import Task
 
@@ -26,19 +29,29 @@ T = TypeVar("T")
 _SEQIO_ARGUMENTS = {"mixture_or_task_name", "task_feature_lengths", "dataset_split", "verbose"}
 
 
+def examples_plan(provider: Provider, given: DatasetArguments, outputs: Outputs) -> Plan:
+    """Returns the plan of a provider's examples."""
+    return resuming.resumable(lambda compiler: compiler.examples(provider, outputs), given)
+
+
 def rows_plan(
-    provider: Any, request: ReadRequest, converter: FeatureConverter | None, settles: bool = True
+    provider: Provider,
+    given: DatasetArguments,
+    converter: FeatureConverter | None,
+    settles: bool = True,
+    trimming: Trimming = Trimming.ALL,
 ) -> Plan:
     """Returns the plan of a provider's model features, or else of its own features, packed.
 
-    See `rows.recipe_of` for `settles`.
+    See `rows.engine_of` for the last two arguments.
     """
 
-    def make(own: ReadRequest, is_continued: bool) -> Plan:
-        recipe = rows.recipe_of(provider, own, converter, settles and not is_continued)
-        return recipe.plan(own.shard, own.load)
+    def plan(compiler: Compiler) -> Plan:
+        began_with_seqios_defaults = compiler.arguments.since_format < 3
+        settles_here = settles and not began_with_seqios_defaults
+        return compiler.plan(rows.engine_of(compiler, provider, converter, settles_here, trimming))
 
-    return provider_plan.resumable_as(make, request)
+    return resuming.resumable(plan, given)
 
 
 def batched(plan: Plan, batch_size: int | None, drop_remainder: bool) -> tf.data.Dataset:
@@ -99,13 +112,18 @@ def get_dataset(
         tokenize. The order is then not fixed, and an iterator cannot be resumed.
     """
     provider = providers.find(name)
-    options = {"use_cached": use_cached, "shuffle": shuffle}
-    request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
+    given = arguments.checked(
+        split,
+        sequence_length,
+        shuffle=shuffle,
+        seed=seed,
+        num_epochs=num_epochs,
+        shard_info=shard_info,
+        use_cached=use_cached,
+        service=service,
+    )
     if service is not None:
-        request = dataclasses.replace(request, service=service)
-        services.jobs.check_request(provider, request)
+        services.jobs.check_provider(provider, given.split, use_cached, service)
     if feature_converter is None and batch_size is None:
-        return tfdata.bridge.as_dataset(
-            provider_plan.resumable(functools.partial(provider_plan.plan_for, provider), request)
-        )
-    return batched(rows_plan(provider, request, feature_converter), batch_size, drop_remainder)
+        return tfdata.bridge.as_dataset(examples_plan(provider, given, Outputs(sequence_length)))
+    return batched(rows_plan(provider, given, feature_converter), batch_size, drop_remainder)

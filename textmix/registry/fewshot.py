@@ -9,6 +9,7 @@ import tensorflow as tf
 from textmix import files, fingerprints
 from textmix.core.errors import TextmixError, check_positive, choices
 from textmix.preprocessors.mapping import map_over_dataset
+from textmix.readers.chunks import Listing
 from textmix.registry import shots
 from textmix.sources.base import DataSource
 from textmix.sources.function import FunctionDataSource
@@ -124,7 +125,9 @@ class FewshotDataSource(FunctionDataSource):
 
         return shots.paired_by_parts(records, self._to_examples, to_shuffled_shots, self._num_shots)
 
-    def _contents(self, split: str) -> tuple[Sequence[files.File], str]:
+    def _contents(
+        self, split: str, listing: Listing | None = None
+    ) -> tuple[Sequence[files.File], str]:
         splits = [split, *[self._train_split] * bool(self._num_shots)]
         found = [self._original._contents(each) for each in splits]
         steps = [self._train_steps, self._eval_steps]

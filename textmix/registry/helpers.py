@@ -12,9 +12,11 @@ from textmix.core import providers
 from textmix.core.dtypes import dtype_of
 from textmix.core.errors import TextmixError, check_positive
 from textmix.core.functions import parameters
+from textmix.core.shards import ShardInfo
+from textmix.definitions import Provider, tasks_of
 from textmix.preprocessors.placeholder import CacheDatasetPlaceholder
-from textmix.readers.epochs import EpochPlanner
-from textmix.readers.requests import ReadRequest
+from textmix.readers.chunks import Listing
+from textmix.readers.splits import OpenSplit
 from textmix.registry.mixture import Mixture
 from textmix.registry.registries import MixtureRegistry, TaskRegistry
 from textmix.registry.task import Task
@@ -24,7 +26,9 @@ from textmix.vocabularies.base import Vocabulary
 from textmix.vocabularies.feature import ContinuousFeature, Feature
 
 
-def _remixed(mixture: Mixture, name: str, replace: Callable[[Any], Any]) -> Mixture:
+def _remixed(
+    mixture: Mixture, name: str, replace: Callable[[Provider], Provider | None]
+) -> Mixture:
     """Returns a mixture with the same rates and options. A member replaced by None is left out."""
     stages = {
         start: [(new, rate) for member, rate in members if (new := replace(member)) is not None]
@@ -33,7 +37,7 @@ def _remixed(mixture: Mixture, name: str, replace: Callable[[Any], Any]) -> Mixt
     caps = mixture._max_epochs
     if isinstance(caps, Mapping):  # A derived task's name ends in that of its original.
         kept = [member for members in stages.values() for member, _ in members]
-        names = {task.name for member in kept for task in getattr(member, "tasks", [member])}
+        names = {task.name for member in kept for task in tasks_of(member)}
         caps = {new: caps[old] for old in caps for new in names if f".{new}".endswith(f".{old}")}
 
     found = copy.copy(mixture)
@@ -51,7 +55,7 @@ def _remixed(mixture: Mixture, name: str, replace: Callable[[Any], Any]) -> Mixt
     return found
 
 
-def _register(members: Sequence[Any]) -> None:
+def _register(members: Sequence[Provider]) -> None:
     """Registers all of them, or none."""
     registered = {*providers.TASKS, *providers.MIXTURES}
     if taken := [member.name for member in members if member.name in registered]:
@@ -65,16 +69,21 @@ def _register(members: Sequence[Any]) -> None:
 
 
 def _derived(
-    original: Any, new_name: str, changes: Callable[[Task], dict[str, Any]], register: bool
+    original: Provider | str,
+    new_name: str,
+    changes: Callable[[Task], dict[str, Any]],
+    register: bool,
 ) -> Any:
     """Changes each task. A member of a mixture is named `<the mixture's new name>.<its name>`."""
     made: dict[str, Any] = {}
 
-    def derive(provider: Any, name: str) -> Any:
+    def derive(provider: Provider, name: str) -> Provider:
         if name not in made and isinstance(provider, Mixture):
             made[name] = _remixed(provider, name, lambda m: derive(m, f"{name}.{m.name}"))
-        elif name not in made:
+        elif name not in made and isinstance(provider, Task):
             made[name] = provider.replace(name=name, **changes(provider))
+        elif name not in made:
+            raise TextmixError(f"{provider.name!r} is neither a Task nor a Mixture.")
         return made[name]
 
     found = derive(providers.find(original), new_name)
@@ -164,13 +173,18 @@ class TruncatedDatasetProvider(FunctionDataSource):
         dataset = self.child.get_dataset(split=split, shuffle=False, seed=0, shard_info=None)
         return dataset.take(self.split_sizes.get(split, -1))
 
-    def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
-        whole = request.split not in self.split_sizes
-        return self.child._epochs(request) if whole else super()._own_epochs(request)
+    def _open_own_split(
+        self, split: str, lengths: Mapping[str, Any] | None, shard: ShardInfo
+    ) -> OpenSplit:
+        if split in self.split_sizes:
+            return super()._open_own_split(split, lengths, shard)
+        return self.child._open_split(split, lengths, shard)
 
-    def _contents(self, split: str) -> tuple[Sequence[files.File], str]:
-        found, rest = self.child._contents(split)
-        return found, fingerprints.digest([rest, self.split_sizes.get(split)])
+    def _contents(
+        self, split: str, listing: Listing | None = None
+    ) -> tuple[Sequence[files.File], str]:
+        named, rest = self.child._contents(split, listing)
+        return named, fingerprints.digest([rest, self.split_sizes.get(split)])
 
     def _revision(self, split: str) -> tuple[int, str]:
         return self.child._revision(split)
@@ -208,7 +222,7 @@ def mixture_with_missing_task_splits_removed(
         raise TextmixError(f"{mixture.name!r} is a task. Give a mixture.")
     providers.check_split(mixture, split)
 
-    def kept(member: Any) -> Any:
+    def kept(member: Provider) -> Provider | None:
         if split not in member.splits:
             return None
         if isinstance(member, Mixture) and any(split not in t.splits for t in member.tasks):

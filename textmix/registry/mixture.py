@@ -6,20 +6,23 @@ import collections
 import copy
 import math
 import numbers
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, cast
 
 from absl import logging
 
 from textmix import tfdata
-from textmix.compiler import common_schema, members, provider_plan
+from textmix.cache.read import splits as cached
+from textmix.compiler import arguments, common_schema, resuming
+from textmix.compiler.tasks import Outputs, Trimming
+from textmix.compiler.trees import Compiler
 from textmix.core import providers
 from textmix.core.errors import TextmixError, check_positive, choices
 from textmix.core.lazy import tf
 from textmix.core.providers import DatasetProviderBase, SourceInfo
 from textmix.core.shards import ShardInfo
+from textmix.definitions import MixtureDefinition, Provider, StageRates, caps_of, tasks_of
 from textmix.readers.plans import Plan
-from textmix.readers.requests import ReadRequest, read_request
 from textmix.registry.task import Task
 from textmix.vocabularies.feature import Feature
 
@@ -35,7 +38,7 @@ def sample_datasets(
     return tf.data.Dataset.sample_from_datasets(datasets, weights, seed, stop_on_empty_dataset=True)
 
 
-class Mixture(DatasetProviderBase):
+class Mixture(MixtureDefinition):
     """Examples from several tasks, in proportion to their rates.
 
     Args:
@@ -53,7 +56,7 @@ class Mixture(DatasetProviderBase):
         named. A task that is spent leaves its share to the others, and a run ends when all are.
     """
 
-    _fixed_rates: dict[int, dict[Any, float]] | None = None
+    _fixed_rates: StageRates | None = None
 
     def __init__(
         self,
@@ -93,15 +96,15 @@ class Mixture(DatasetProviderBase):
 
     def _collect(self) -> list[Task]:
         direct = [member for stage in self._stages.values() for member, _ in stage]
-        self._depth: int = 1 + max(getattr(member, "_depth", 0) for member in direct)
+        self._depth: int = 1 + max((m._depth for m in direct if isinstance(m, Mixture)), default=0)
         if self._depth > _MAX_DEPTH:
             raise TextmixError(f"mixtures may be nested at most {_MAX_DEPTH} deep.")
-        found: dict[str, Task] = {}
+        by_name: dict[str, Provider] = {}
         for member in direct:
-            for task in member.tasks if isinstance(member, Mixture) else [member]:
-                if found.setdefault(task.name, task) is not task:
+            for task in tasks_of(member):
+                if by_name.setdefault(task.name, task) is not task:
                     raise TextmixError(f"it holds two tasks named {task.name!r}. Rename one.")
-        return [task for _, task in sorted(found.items())]
+        return _in_order(by_name.values())
 
     def _collect_caps(self) -> dict[str, int]:
         """Returns the most epochs of each task that has a cap, here or in a sub-mixture."""
@@ -116,7 +119,7 @@ class Mixture(DatasetProviderBase):
 
         caps = {name: int(cap) for name, cap in own.items()}
         for member in (member for stage in self._stages.values() for member, _ in stage):
-            for name, cap in getattr(member, "_caps", {}).items():
+            for name, cap in caps_of(member).items():
                 caps[name] = min(cap, caps.get(name, cap))
         return caps
 
@@ -181,16 +184,16 @@ class Mixture(DatasetProviderBase):
 
     def _rates(
         self, start: int, present: Collection[str] | None, memo: dict, flatten_all: bool = False
-    ) -> dict[Any, float]:
+    ) -> dict[Provider, float]:
         """Returns a stage's rate for each task and each sub-mixture that must mix on its own.
 
         Only tasks with a name in `present` count, if it is given.
         """
         if (self, start) in memo:
             return memo[self, start]
-        found: dict[Any, float] = collections.defaultdict(float)
+        found: dict[Provider, float] = collections.defaultdict(float)
         for member, rate in self._stages[start]:
-            tasks = member.tasks if isinstance(member, Mixture) else [member]
+            tasks = tasks_of(member)
             if present is not None and not any(task.name in present for task in tasks):
                 continue
             value = checked_rate(rate(member), member, self.name) if callable(rate) else rate
@@ -204,41 +207,36 @@ class Mixture(DatasetProviderBase):
         memo[self, start] = {part: rate for part, rate in found.items() if rate}
         return memo[self, start]
 
-    def _schedule(self, request: ReadRequest) -> dict[int, dict[Any, float]]:
-        present = {task.name for task in self._tasks if members.has_split(task, request)}
+    def _stage_rates(self, split: str, use_cached: bool) -> StageRates:
+        if self._fixed_rates:
+            return self._fixed_rates
+        present = {task.name for task in self._tasks if cached.has_split(task, split, use_cached)}
         if not present:
-            providers.check_split(self, request.split)
+            providers.check_split(self, split)
         if lacking := [task.name for task in self._tasks if task.name not in present]:
             message = "Mixture %r leaves out the tasks that have no split %r: %s."
-            logging.warning(message, self.name, request.split, ", ".join(lacking))
+            logging.warning(message, self.name, split, ", ".join(lacking))
         if providers.is_overridden(self, "get_rate"):
             tasks = [task for task in self._tasks if task.name in present]
             own = {task: checked_rate(self.get_rate(task), task, self.name) for task in tasks}
-            found = {0: {task: rate for task, rate in own.items() if rate}}
+            found: StageRates = {0: {task: rate for task, rate in own.items() if rate}}
         else:
             memo: dict[Any, Any] = {}
             found = {start: self._rates(start, present, memo) for start in self._stages}
         if not all(found.values()):
             raise TextmixError(
-                f"Mixture {self.name!r}, split {request.split!r}: all rates are 0. Raise one."
+                f"Mixture {self.name!r}, split {split!r}: all rates are 0. Raise one."
             )
         return found
 
-    def _with_rates(self, stages: dict[int, dict[Any, float]]) -> Mixture:
+    def _with_rates(self, stages: StageRates) -> Mixture:
         """Returns a copy that mixes at these rates, whatever its own are."""
         found = copy.copy(self)
         found._fixed_rates = stages
         direct = [member for stage in stages.values() for member in stage]
-        tasks = {task for member in direct for task in getattr(member, "tasks", [member])}
-        found._tasks = sorted(tasks.union(self._tasks), key=lambda task: task.name)
+        tasks = {task for member in direct for task in tasks_of(member)}
+        found._tasks = _in_order(tasks.union(self._tasks))
         return found
-
-    def _stage_rates(self, request: ReadRequest) -> dict[int, dict[Any, float]]:
-        """Returns the rate of each member, from each stage's point on."""
-        return self._fixed_rates or request.once((self, "rates"), lambda: self._schedule(request))
-
-    def _plan(self, request: ReadRequest) -> Plan:
-        return members.mixed_plan(self, request)
 
     def get_task_dataset(
         self,
@@ -255,11 +253,23 @@ class Mixture(DatasetProviderBase):
         try_in_mem_cache: bool = True,
     ) -> tf.data.Dataset:
         """Returns one task's examples, as they are mixed. A subclass may change them here."""
-        options = {"use_cached": use_cached, "shuffle": shuffle, "trims": trim_output_features}
-        request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
-        plan = provider_plan.plan_for(task, request.wanting(keep=output_feature_keys))
-        steps = common_schema.selection(plan.schema, output_feature_keys)
-        return tfdata.bridge.as_dataset(plan.then(*steps))
+        given = arguments.checked(
+            split,
+            sequence_length,
+            shuffle=shuffle,
+            seed=seed,
+            num_epochs=num_epochs,
+            shard_info=shard_info,
+            use_cached=use_cached,
+        )
+        keep = sorted(output_feature_keys)
+        outputs = Outputs(sequence_length, keep, Trimming.of(trim_output_features))
+
+        def plan(compiler: Compiler) -> Plan:
+            examples = compiler.examples(task, outputs)
+            return examples.then(*common_schema.selection(examples.schema, keep))
+
+        return tfdata.bridge.as_dataset(resuming.resumable(plan, given))
 
     def get_dataset(
         self,
@@ -283,14 +293,31 @@ class Mixture(DatasetProviderBase):
         `copy_pretokenized` each `<key>_pretokenized`. `compute_stats_empirically`,
         `log_mixing_proportions` and `try_in_mem_cache` are accepted, and change nothing.
         """
+        given = arguments.checked(
+            split,
+            sequence_length,
+            shuffle=shuffle,
+            seed=seed,
+            num_epochs=num_epochs,
+            shard_info=shard_info,
+            use_cached=use_cached,
+        )
         keep = [f"{key}_pretokenized" for key in self.output_features if copy_pretokenized]
-        options = {"use_cached": use_cached, "shuffle": shuffle, "trims": trim_output_features}
-        request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
-        request = request.wanting(keep=[*keep, *(passthrough_features or ())])
-        return tfdata.bridge.as_dataset(provider_plan.resumable(self._plan, request))
+        keep += passthrough_features or ()
+        outputs = Outputs(sequence_length, keep, Trimming.of(trim_output_features))
+
+        def plan(compiler: Compiler) -> Plan:
+            return compiler.own_examples(self, outputs)
+
+        return tfdata.bridge.as_dataset(resuming.resumable(plan, given))
 
 
-def checked_rate(rate: Any, member: Any, mixture: str = "") -> float:
+def _in_order(tasks: Iterable[Provider]) -> list[Task]:
+    """Sorts tasks by name. A user's own provider counts as a task."""
+    return cast(list[Task], sorted(tasks, key=lambda task: task.name))
+
+
+def checked_rate(rate: Any, member: Provider, mixture: str = "") -> float:
     if not isinstance(rate, numbers.Real) or not math.isfinite(rate) or rate < 0:
         prefix = f"Mixture {mixture!r}: " if mixture else ""
         raise TextmixError(
@@ -300,15 +327,14 @@ def checked_rate(rate: Any, member: Any, mixture: str = "") -> float:
     return float(rate)
 
 
-def _members(given: Members, default_rate: Rate | None) -> list[tuple[Any, Rate]]:
+def _members(given: Members, default_rate: Rate | None) -> list[tuple[Provider, Rate]]:
     if isinstance(given, str | DatasetProviderBase) or not given:
         raise TextmixError(f"tasks must be a list of at least one task, not {given!r}.")
-    found: list[tuple[Any, Rate]] = []
+    found: list[tuple[Provider, Rate]] = []
     for entry in given.items() if isinstance(given, Mapping) else given:
-        paired = isinstance(entry, tuple | list) and len(entry) == 2
-        member, rate = (
-            (providers.find(entry[0]), entry[1]) if paired else (providers.find(entry), None)
-        )
+        is_pair = isinstance(entry, tuple | list) and len(entry) == 2
+        name, rate = entry if is_pair else (entry, None)
+        member = providers.find(cast(Provider | str, name))
         if (rate := default_rate if rate is None else rate) is None:
             raise TextmixError(f"{member.name!r} has no rate. Give it one, or a default_rate.")
         found.append((member, rate if callable(rate) else checked_rate(rate, member)))

@@ -1,23 +1,23 @@
 """Rates that follow the size of a task."""
 
 import math
-from typing import Any
+from typing import cast
 
 from textmix.cache.read import splits as cached
 from textmix.core import providers
 from textmix.core.errors import TextmixError
+from textmix.definitions import Provider, tasks_of
 from textmix.registry import statistics
 from textmix.registry.mixture import Mixture
 from textmix.registry.task import Task
 
 
-def _tasks(provider: Any, split: str) -> list[Task]:
-    provider = providers.find(provider)
-    tasks = provider.tasks if isinstance(provider, Mixture) else [provider]
-    found = [task for task in tasks if split in cached.splits_of(task) or split in task.splits]
-    if not found:
+def _tasks(name: Provider | str, split: str) -> list[Task]:
+    provider = providers.find(name)
+    tasks = [task for task in tasks_of(provider) if cached.has_split(task, split, use_cached=True)]
+    if not tasks:
         providers.check_split(provider, split)
-    return found
+    return cast(list[Task], tasks)  # A user's own provider can give its number of examples too.
 
 
 def _tempered(size: float, temperature: float) -> float:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import KeysView, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from textmix.core import providers
 from textmix.core.errors import TextmixError, choices
 from textmix.core.lazy import tf
 from textmix.core.providers import DatasetProviderBase, SourceInfo
 from textmix.core.shards import ShardInfo
+from textmix.definitions import tasks_of
 from textmix.registry.mixture import Members, Mixture, Rate
 from textmix.registry.task import Function, Task
 from textmix.sources.base import DataSource
@@ -139,10 +140,9 @@ class MixtureRegistry(DatasetProviderRegistry):
 
 def get_mixture_or_task(task_or_mixture_name: str) -> Task | Mixture:
     """Returns the registered task or mixture with a name."""
-    return providers.find(task_or_mixture_name)
+    return cast(Task | Mixture, providers.find(task_or_mixture_name))
 
 
 def get_subtasks(task_or_mixture: Task | Mixture) -> list[Task]:
     """Returns a mixture's tasks, those of its sub-mixtures too, or else the task itself."""
-    provider = providers.find(task_or_mixture)
-    return list(provider.tasks) if isinstance(provider, Mixture) else [provider]
+    return cast(list[Task], list(tasks_of(providers.find(task_or_mixture))))

@@ -1,6 +1,5 @@
 """Counts a task's examples and characters, for rates."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,18 +9,16 @@ from textmix import fingerprints
 from textmix.cache import identity
 from textmix.cache.build.characters import Characters
 from textmix.cache.read import splits as cached
+from textmix.compiler.tasks import labelled
 from textmix.core import columns, providers, specs
 from textmix.core.errors import TextmixError, choices
 from textmix.core.functions import parameters, unwrapped
-from textmix.core.steps import describe
-from textmix.definitions import TaskDefinition
-from textmix.order import dealing
+from textmix.definitions import TaskDefinition, source_pipeline
 from textmix.preprocessors import eos, roles, seqio_tokens, tokens
 from textmix.preprocessors.pipeline import Pipeline, Preprocessor
 from textmix.preprocessors.placeholder import keep_fields
 from textmix.readers.plans import Plan
-from textmix.readers.requests import ReadRequest
-from textmix.sources.base import ChunkedSource, DataSource
+from textmix.sources import counts
 
 TOKENIZERS = (tokens.tokenize, tokens.tokenize_and_append_eos, *seqio_tokens.STEPS)
 
@@ -38,40 +35,18 @@ def _source_key(task: TaskDefinition, split: str) -> list[Any]:
     return [reader, list(map(identity.stamp, found)), task.version]
 
 
-def known_examples(source: DataSource, split: str) -> int | None:
-    """Returns the number of raw examples, if it takes no long scan."""
-    counts_itself = type(source).num_input_examples is ChunkedSource.num_input_examples
-    if counts_itself and DataSource.num_input_examples(source, split) is None:
-        listing = source._listing(split)
-        return dealing.count(listing) if listing and dealing.is_cheap_to_count(listing) else None
-    return source.num_input_examples(split)
-
-
-def rough_examples(source: DataSource, split: str) -> int | None:
-    """Like `known_examples`, but estimates a large split from a sample of its chunks."""
-    known = known_examples(source, split)
-    if known is not None or (listing := source._listing(split)) is None:
-        return known
-    sample = dataclasses.replace(listing, chunks=listing.chunks[:: len(listing.chunks) // 64 + 1])
-    if not dealing.is_cheap_to_count(sample):
-        return None
-    whole, part = (sum(chunk.size for chunk in each.chunks) for each in (listing, sample))
-    return round(dealing.count(sample) * whole / max(part, 1))
-
-
 def input_examples(task: TaskDefinition, split: str) -> int:
     providers.check_split(task, split)
-    request = ReadRequest(split, task=task.name)
 
     def scan() -> int:
-        return sum(_scanned(task.source._epochs(request)(0), f"Counting {task.name}"))
+        records = task.source._open_split(split).sample(task.name).plan(0)
+        return sum(_scanned(records, f"Counting {task.name}"))
 
-    try:
-        if (known := known_examples(task.source, split)) is not None:
+    with labelled(task.name, split):
+        known = counts.known_examples(task.source, split)
+        if known is not None:
             return known
         return identity.remembered(["examples", split, _source_key(task, split)], scan)
-    except (TextmixError, OSError) as error:
-        raise TextmixError(request.label + describe(error).removeprefix(request.label)) from error
 
 
 def _tokenizing_steps(task: TaskDefinition) -> list[Preprocessor]:
@@ -98,22 +73,21 @@ def _measured_steps(task: TaskDefinition) -> list[Preprocessor]:
 def characters(task: TaskDefinition, name: str) -> int:
     if name in (stats := cached.fresh_stats(task, "train") or {}):
         return stats[name]
-    request, steps = ReadRequest("train", task=task.name), _measured_steps(task)
+    steps = _measured_steps(task)
 
     def scan() -> dict[str, int]:
         counter = Characters(task)
-        pipeline = counter.through(Pipeline.of(task.source._epochs, request), steps, request)
-        sum(_scanned(pipeline.plan(request), f"Measuring {task.name}"))
+        start = source_pipeline(task, "train")
+        pipeline = counter.through(start, start.apply(steps).recorded)
+        sum(_scanned(pipeline.one_pass(), f"Measuring {task.name}"))
         return counter.stats()
 
     code = [fingerprints.digest(step.function) for step in steps]
-    try:
+    with labelled(task.name, "train"):
         key = ["characters", _source_key(task, "train"), code, sorted(task.output_features)]
         stats = identity.remembered(key, scan)
-    except (TextmixError, OSError) as error:
-        raise TextmixError(request.label + describe(error).removeprefix(request.label)) from error
-    if name not in stats:
-        raise TextmixError(f"{request.label}it has no {name!r}. {choices(name, stats, 'counts')}")
+        if name not in stats:
+            raise TextmixError(f"it has no {name!r}. {choices(name, stats, 'counts')}")
     return stats[name]
 
 
@@ -131,14 +105,11 @@ def cached_tokens(task: TaskDefinition, stats: Mapping[str, int]) -> int | None:
 
 def scanned_tokens(task: TaskDefinition, split: str) -> int:
     """Tokenizes a split to count its tokens, as a cache would hold them, and remembers that."""
-    request = ReadRequest(split, task=task.name)
     keys = _counted_features(task)
     steps = task._steps(True, None)
 
     def through(some_steps: list[Preprocessor]) -> tuple[Pipeline, list[str]]:
-        pipeline = Pipeline.of(task.source._epochs, request)
-        for step in some_steps:
-            pipeline = pipeline.apply(step, request)
+        pipeline = source_pipeline(task, split).apply(some_steps)
         spec = pipeline.schema.spec if isinstance(pipeline.schema.spec, Mapping) else {}
         leaves = {key: spec[key] for key in keys if key in spec and specs.is_leaf(spec[key])}
         return pipeline, [key for key, leaf in leaves.items() if leaf.dtype.is_integer]
@@ -155,14 +126,12 @@ def scanned_tokens(task: TaskDefinition, split: str) -> int:
         with tqdm.tqdm(
             desc=description, unit=" tokens", unit_scale=True, delay=1, leave=False
         ) as bar:
-            for block, _ in pipeline.plan(request).open():
+            for block, _ in pipeline.one_pass().open():
                 count = sum(int(columns.sizes(block[key]).sum()) for key in token_keys)
                 bar.update(count)
                 total += count
         return total
 
-    try:
+    with labelled(task.name, split):
         code = fingerprints.digest([list(task.preprocessors), dict(task.output_features)])
         return identity.remembered(["tokens", split, _source_key(task, split), code], scan)
-    except (TextmixError, OSError) as error:
-        raise TextmixError(request.label + describe(error).removeprefix(request.label)) from error

@@ -11,8 +11,9 @@ from typing import Any
 
 from textmix import files, tfdata
 from textmix.cache.read import splits as cached
-from textmix.compiler import checks, provider_plan
-from textmix.compiler import tasks as task_plan
+from textmix.compiler import arguments, checks, resuming
+from textmix.compiler.tasks import Outputs, Trimming
+from textmix.compiler.trees import Compiler
 from textmix.core import providers, seeds
 from textmix.core.errors import TextmixError, check_positive, choices
 from textmix.core.functions import (
@@ -22,15 +23,15 @@ from textmix.core.functions import (
     unbound_parameters,
 )
 from textmix.core.lazy import tf
-from textmix.core.providers import DatasetProviderBase, SourceInfo
+from textmix.core.providers import SourceInfo
 from textmix.core.shards import ShardInfo
 from textmix.core.steps import describe
+from textmix.definitions import TaskDefinition
 from textmix.preprocessors.pipeline import Preprocessor
 from textmix.preprocessors.placeholder import CacheDatasetPlaceholder, keep_fields
 from textmix.readers import exclusions
 from textmix.readers.exclusions import Exclusions, Ids
 from textmix.readers.plans import Plan
-from textmix.readers.requests import ReadRequest, read_request
 from textmix.registry import statistics
 from textmix.sources.base import DataSource
 from textmix.vocabularies.feature import Feature
@@ -51,7 +52,7 @@ def _metric_kind(function: Function) -> tuple[str, ...]:
     )
 
 
-class Task(DatasetProviderBase):
+class Task(TaskDefinition):
     """Examples from a source, made into tokens by preprocessors. Making one touches no file.
 
     Args:
@@ -299,9 +300,6 @@ class Task(DatasetProviderBase):
         """Applies the preprocessors after the `CacheDatasetPlaceholder`, or all if it has none."""
         return _applied(self._bound(False, sequence_length), dataset, seed)
 
-    def _plan(self, request: ReadRequest) -> Plan:
-        return task_plan.build(self, request).plan
-
     def get_dataset(
         self,
         sequence_length: Mapping[str, int] | None = None,
@@ -329,12 +327,23 @@ class Task(DatasetProviderBase):
           trim_output_features: Whether to trim to `sequence_length` after the last step.
           try_in_mem_cache: Accepted, and changes nothing.
         """
-        options = {"use_cached": use_cached, "shuffle": shuffle, "trims": trim_output_features}
-        request = read_request(split, sequence_length, seed, shard_info, num_epochs, **options)
+        given = arguments.checked(
+            split,
+            sequence_length,
+            shuffle=shuffle,
+            seed=seed,
+            num_epochs=num_epochs,
+            shard_info=shard_info,
+            use_cached=use_cached,
+        )
         if shuffle_buffer_size is not None:
             check_positive("shuffle_buffer_size", shuffle_buffer_size)
-            request = request.ordered(buffer=shuffle_buffer_size)
-        return tfdata.bridge.as_dataset(provider_plan.resumable(self._plan, request))
+        outputs = Outputs(sequence_length, None, Trimming.of(trim_output_features))
+
+        def plan(compiler: Compiler) -> Plan:
+            return compiler.own_examples(self, outputs, buffer=shuffle_buffer_size)
+
+        return tfdata.bridge.as_dataset(resuming.resumable(plan, given))
 
 
 def _applied(

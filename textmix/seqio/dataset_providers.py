@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from textmix.compiler import arguments
+from textmix.compiler.tasks import Trimming
 from textmix.core import providers
 from textmix.core.exports import lazy_exports
 from textmix.core.lazy import tf
-from textmix.readers.requests import read_request
 from textmix.registry import batches
 
 if TYPE_CHECKING:
@@ -68,10 +69,16 @@ def get_dataset(
     trim_output_features: bool = True,
 ) -> tf.data.Dataset:
     """`textmix.get_dataset` with SeqIO's signature. A last short batch is dropped."""
-    options = {"use_cached": use_cached, "shuffle": shuffle, "trims": trim_output_features}
-    request = read_request(
-        dataset_split, task_feature_lengths, seed, shard_info, num_epochs, **options
+    given = arguments.checked(
+        dataset_split,
+        task_feature_lengths,
+        shuffle=shuffle,
+        seed=seed,
+        num_epochs=num_epochs,
+        shard_info=shard_info,
+        use_cached=use_cached,
     )
     provider = providers.find(mixture_or_task_name)
-    plan = batches.rows_plan(provider, request, feature_converter, settles=False)
+    trimming = Trimming.of(trim_output_features)
+    plan = batches.rows_plan(provider, given, feature_converter, settles=False, trimming=trimming)
     return batches.batched(plan, batch_size, drop_remainder=True)

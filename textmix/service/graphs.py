@@ -16,7 +16,6 @@ from textmix import files
 from textmix.core import seeds, specs
 from textmix.core.errors import TextmixError
 from textmix.formats import array_records, decoding, lines
-from textmix.readers.requests import ReadRequest
 from textmix.sources.base import DataSource
 from textmix.sources.function import FileDataSource, FunctionDataSource
 from textmix.sources.memory import InMemoryDataSource
@@ -124,10 +123,10 @@ def _lines(blocks: tf.data.Dataset) -> tf.data.Dataset:
     return ended.scan((True, ""), plain(cut)).unbatch()
 
 
-def _text(source: TextLineDataSource, request: ReadRequest) -> Graph:
+def _text(source: TextLineDataSource, split: str) -> Graph:
     if source._encoding != "utf-8":
         raise TextmixError(f"its encoding is {source._encoding}. Convert the files to UTF-8")
-    found = [file for file in source._files(request.split) if file.size]
+    found = [file for file in source._files(split) if file.size]
     kinds = _compressions(source, found, ["GZIP"])
     pick = _picker(_paths([file.path for file in found]), [file.size for file in found], kinds)
     for file, kind in zip(found, kinds, strict=True):
@@ -166,8 +165,8 @@ def _each_file(read: Callable[[tf.Tensor], Any], found: Sequence[files.File]) ->
     return Graph(len(found), lambda index: read(*pick(index)), ordered=ordered)
 
 
-def _records(source: TFExampleDataSource | ProtoDataSource, request: ReadRequest) -> Graph:
-    found = source._files(request.split)
+def _records(source: TFExampleDataSource | ProtoDataSource, split: str) -> Graph:
+    found = source._files(split)
     if isinstance(source, ProtoDataSource):
         decode = source._decode_proto_fn
     else:
@@ -183,16 +182,16 @@ def _records(source: TFExampleDataSource | ProtoDataSource, request: ReadRequest
     return Graph(len(found), lambda index: tf.data.TFRecordDataset(*pick(index)), decode)
 
 
-def _tfds(source: TfdsDataSource, request: ReadRequest) -> Graph:
+def _tfds(source: TfdsDataSource, split: str) -> Graph:
     loader = source.tfds_dataset
-    builder, config = loader._prepared(request.split), loader.read_config
+    builder, config = loader._prepared(split), loader.read_config
     kind = tfds_files._format(builder, config)
     if kind.value != "tfrecord" or not tfds_files.is_listable(builder, config):
         raise TextmixError(
             f"{builder.info.full_name} is not stored as TFRecord. Prepare it with "
             'file_format="tfrecord"'
         )
-    parts, features, decoders = loader.files(request.split), builder.info.features, loader._decoders
+    parts, features, decoders = loader.files(split), builder.info.features, loader._decoders
     paths = [os.fspath(part.filename) for part in parts]
     if config.file_format:
         convert = tfds.core.file_adapters.convert_path_to_file_format
@@ -217,9 +216,9 @@ def _tfds(source: TfdsDataSource, request: ReadRequest) -> Graph:
     return Graph(len(parts), records, decode)
 
 
-def _memory(source: InMemoryDataSource, request: ReadRequest) -> Graph:
-    spec = source._list(request.split).spec
-    data = source._data[request.split][1] if request.split in source._data else specs.empty(spec)
+def _memory(source: InMemoryDataSource, split: str) -> Graph:
+    spec = source._list(split).spec
+    data = source._data[split][1] if split in source._data else specs.empty(spec)
     leaves = specs.leaves(spec)
     encoded = [
         tensor_codec.indexed(
@@ -237,21 +236,19 @@ def _memory(source: InMemoryDataSource, request: ReadRequest) -> Graph:
     return Graph(1, lambda _: tf.data.Dataset.range(len(data)), plain(example))
 
 
-def _function(source: FunctionDataSource, request: ReadRequest, epoch: int) -> Graph:
-    # All hosts must see one order, even if each has a seed of its own.
-    seed = seeds.derive(request.seed * (request.shard.num_shards == 1), request.task, epoch)
+def _function(source: FunctionDataSource, split: str, seed: int) -> Graph:
     with seeds.map_seed_manager(seed):
-        dataset = source._make(request.split, False, seed % 2**31)
+        dataset = source._make(split, False, seed % 2**31)
     if not isinstance(dataset, tf.data.Dataset):
         raise TextmixError(f"it returned {type(dataset).__name__}. Return a tf.data.Dataset")
     return Graph(1, lambda _: dataset, ordered=_is_ordered(dataset))
 
 
-def _files(source: FileDataSource, request: ReadRequest) -> Graph:
-    return _each_file(source._reader, files.require(source._split_to_filepattern[request.split]))
+def _files(source: FileDataSource, split: str) -> Graph:
+    return _each_file(source._reader, files.require(source._split_to_filepattern[split]))
 
 
-_READERS: dict[Any, Callable[[Any, ReadRequest], Graph]] = {
+_READERS: dict[Any, Callable[[Any, str], Graph]] = {
     TextLineDataSource: _text,
     TFExampleDataSource: _records,
     ProtoDataSource: _records,
@@ -261,13 +258,13 @@ _READERS: dict[Any, Callable[[Any, ReadRequest], Graph]] = {
 }
 
 
-def graph_of(source: DataSource, request: ReadRequest) -> Callable[[int], Graph]:
-    """Returns a split's graph for each epoch. An error ends with a remedy, and no full stop."""
+def graph_of(source: DataSource, split: str) -> Callable[[int], Graph]:
+    """Returns a split's graph for each seed. An error ends with a remedy, and no full stop."""
     kinds = (*_READERS, FunctionDataSource)
     if not isinstance(source, kinds) or source._is_overridden():  # type: ignore[attr-defined]
         names = ", ".join(kind.__name__ for kind in kinds)
         raise TextmixError(f"it is read by Python code. Use one of {names}")
     if isinstance(source, FunctionDataSource):
-        return functools.lru_cache(1)(functools.partial(_function, source, request))
-    graph = next(make for k, make in _READERS.items() if isinstance(source, k))(source, request)
-    return lambda epoch: graph
+        return functools.lru_cache(1)(functools.partial(_function, source, split))
+    graph = next(make for k, make in _READERS.items() if isinstance(source, k))(source, split)
+    return lambda seed: graph

@@ -7,7 +7,6 @@ does not depend on the worker that takes it.
 
 import contextlib
 import dataclasses
-import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,10 +21,11 @@ from textmix.core.blocks import Block
 from textmix.core.errors import TextmixError
 from textmix.core.steps import Schema, describe, select
 from textmix.core.streams import State, Stream
-from textmix.definitions import TaskDefinition
+from textmix.definitions import MixtureDefinition, Provider, TaskDefinition, label_of
+from textmix.order.orders import LaneOrder
 from textmix.preprocessors.pipeline import Pipeline, Preprocessor
-from textmix.readers.plans import Plan
-from textmix.readers.requests import ReadRequest
+from textmix.readers.budgets import Budget
+from textmix.readers.splits import Epochs, OpenSplit
 from textmix.service import graphs
 from textmix.tfdata import extending, mapping, nondeterminism, tensor_codec
 from textmix.tfdata.bridge import plain
@@ -39,16 +39,14 @@ _UNSAVED = (
 )
 
 
-def check_request(provider: Any, request: ReadRequest) -> None:
-    """Refuses a request that the service would take no part in."""
-    if not isinstance(request.service, str) or not re.fullmatch(r"[\w+]+://\S+", request.service):
+def check_provider(provider: Provider, split: str, use_cached: bool, address: object) -> None:
+    """Refuses a task or mixture in whose reading the service would take no part."""
+    if not isinstance(address, str) or not re.fullmatch(r"[\w+]+://\S+", address):
         raise TextmixError(
-            f"service must be a dispatcher's address, as 'grpc://host:port', not "
-            f"{request.service!r}."
+            f"service must be a dispatcher's address, as 'grpc://host:port', not {address!r}."
         )
-    kind = "Mixture" if hasattr(provider, "tasks") else "Task"
-    label = f"{kind} {provider.name!r}, split {request.split!r}: "
-    if request.use_cached:
+    label = label_of(provider, split)
+    if use_cached:
         raise TextmixError(
             f"{label}the workers of a tf.data service cannot read a cache. Pass use_cached=True "
             "or service=, not both."
@@ -57,9 +55,9 @@ def check_request(provider: Any, request: ReadRequest) -> None:
         if hasattr(provider, method) and providers.is_overridden(provider, method):
             with _refusing(label, f"{type(provider).__name__}.{method}"):
                 raise TextmixError("it is Python code. Move its work into preprocessors")
-    stages = provider._stages.values() if kind == "Mixture" else ()
+    stages = provider._stages.values() if isinstance(provider, MixtureDefinition) else ()
     for member in dict.fromkeys(member for stage in stages for member, _ in stage):
-        check_request(member, request)
+        check_provider(member, split, use_cached, address)
 
 
 @contextlib.contextmanager
@@ -126,8 +124,8 @@ class _Steps:
             spec, schema, (*self.functions, function), self.plain, {**self.makers, **changed}
         )
 
-    def apply(self, step: Preprocessor, request: ReadRequest) -> "_Steps":
-        seed = seeds.derive(request.seed, step.index)
+    def apply(self, step: Preprocessor, task_seed: int) -> "_Steps":
+        seed = seeds.derive(task_seed, step.index)
         try:
             with seeds.map_seed_manager(seed):
                 transforms = extending.record(step.function, self.schema)
@@ -180,16 +178,57 @@ def _pieces(dataset: tf.data.Dataset, spec: specs.Spec) -> tf.data.Dataset:
     return pieces.concatenate(tf.data.Dataset.from_tensors(end))
 
 
-class _Job:
-    """One pass over this host's parts. Each ends with an empty piece, so that losses show."""
+class _ServedSplit(OpenSplit):
+    """A task's examples after its preprocessors, as the service at an address gives them."""
 
-    def __init__(self, graph: graphs.Graph, steps: _Steps, request: ReadRequest, epoch: int):
-        self._reading, self._epoch, self._spec, shard = request, epoch, steps.spec, request.shard
-        stripes = _stripes(graph, steps, shard.num_shards)
-        self._parts = parts = np.arange(shard.index, graph.count * stripes, shard.num_shards)
-        if request.shuffle:
-            parts = parts[seeds.permutation(len(parts), request.order_seed("parts", epoch))]
-        salts = seeds.scramble(parts, request.key_seed("parts", epoch)).view(np.int64)
+    def __init__(
+        self, name: str, graph_of: Callable[[int], graphs.Graph], steps: _Steps, address: str
+    ):
+        self.name = name
+        self.schema = steps.schema
+        self.graph_of = graph_of
+        self.steps = steps
+        self.address = address
+
+    def epochs(self, lane: LaneOrder, budget: Budget) -> Epochs:
+        return _ServedEpochs(self, lane, budget)
+
+
+class _ServedEpochs(Epochs):
+    """Passes over this host's parts. Each part ends with an empty piece, so that losses show."""
+
+    def __init__(self, split: _ServedSplit, lane: LaneOrder, budget: Budget):
+        super().__init__(split.name, split.schema, lane, budget)
+        self._served = split
+        self.nondeterminism = (self.label + _UNSAVED,)
+
+        self._first = self._dataset(0)
+        with _refusing("", "a dataset that one of its steps reads"):
+            _refuse_python(tf_private.nodes_of(self._first[0]))
+        file_count = self._graph(0).count
+        if split.steps.plain and file_count > 1:
+            logging.warning(
+                "%son a tf.data service, %s sees each of the %d files on its own.",
+                self.label,
+                " and ".join(f"step {name!r}" for name in split.steps.plain),
+                file_count,
+            )
+
+    def _graph(self, epoch: int) -> graphs.Graph:
+        # All hosts must see one order, even if each has a seed of its own.
+        seed = self.lane.order.seed if self.lane.lanes == 1 else 0
+        return self._served.graph_of(seeds.derive(seed, self.lane.task, epoch))
+
+    def _dataset(self, epoch: int) -> tuple[tf.data.Dataset, int]:
+        """Returns what the workers run in an epoch, and its number of parts."""
+        lane = self.lane
+        graph = self._graph(epoch)
+        steps = self._served.steps
+        stripes = _stripes(graph, steps, lane.lanes)
+        parts = np.arange(lane.shard.index, graph.count * stripes, lane.lanes)
+        if lane.order.shuffle:
+            parts = parts[seeds.permutation(len(parts), lane.seed("parts", epoch))]
+        salts = seeds.scramble(parts, lane.key_seed("parts", epoch)).view(np.int64)
 
         def read(part: tf.Tensor, salt: tf.Tensor) -> tf.data.Dataset:
             dataset = _examples(graph, part, stripes)
@@ -197,80 +236,81 @@ class _Job:
                 dataset = function(dataset, salt)
             return _pieces(dataset, steps.spec).enumerate()
 
-        self.dataset = tf.data.Dataset.from_tensor_slices((parts, salts)).flat_map(plain(read))
+        return tf.data.Dataset.from_tensor_slices((parts, salts)).flat_map(plain(read)), len(parts)
 
-    def stream(self) -> Stream:
-        request, ended, owed, first = self._reading, 0, 0, 0
-        seed = request.order_seed("keys", self._epoch)
+    def _iterator(self, dataset: tf.data.Dataset) -> Iterator[Any]:
         options = tf.data.Options()
         # Callbacks that wait for this iterator may hold all the threads of the shared pool.
         options.threading.private_threadpool_size = 2
         # A job's end shows only when the client asks. The public `distribute` asks once a second,
         # which stalls each epoch. With many hosts or tasks, that is all the dispatcher should bear.
-        refresh_ms = int(min(50 * request.shard.num_shards / request.share, 1000))
-        job = tf_private.distribute(request.service or "", refresh_ms)
+        refresh_ms = int(min(50 * self.lane.lanes / self.budget.share, 1000))
+        job = tf_private.distribute(self._served.address, refresh_ms)
+        with tf.device("/CPU:0"):
+            return iter(dataset.apply(job).with_options(options))
+
+    def open(self, epoch: int, state: State) -> Stream:
+        dataset, part_count = self._dataset(epoch) if epoch else self._first
+        seed = self.lane.seed("keys", epoch)
+        ended_parts = 0
+        missing_pieces = 0
+        given = 0
         try:
-            with tf.device("/CPU:0"):
-                iterator = iter(self.dataset.apply(job).with_options(options))
-            for number, (marks, *parts) in iterator:
-                if size := len(marks):
-                    data = tensor_codec.decode_examples(self._spec, parts, size)
-                    yield Block.of(data, request.index, seed, first), first
-                    first, owed = first + size, owed - 1
+            for number, (marks, *parts) in self._iterator(dataset):
+                if len(marks):
+                    data = tensor_codec.decode_examples(self._served.steps.spec, parts, len(marks))
+                    yield Block.of(data, seed, given), given
+                    given += len(marks)
+                    missing_pieces -= 1
                 else:
-                    ended, owed = ended + 1, owed + int(number)
+                    ended_parts += 1
+                    missing_pieces += int(number)
         except tf.errors.OpError as error:
-            message = f"{request.label}the tf.data service failed: {describe(error)}"
+            message = f"{self.label}the tf.data service failed: {describe(error)}"
             raise TextmixError(message) from error
-        if ended != len(self._parts) or owed:
+
+        if ended_parts != part_count or missing_pieces:
             message = (
-                f"{request.label}a worker of the tf.data service was lost with examples of epoch "
-                f"{self._epoch}: {ended} of {len(self._parts)} parts were read to their end."
+                f"{self.label}a worker of the tf.data service was lost with examples of epoch "
+                f"{epoch}: {ended_parts} of {part_count} parts were read to their end."
             )
-            if request.epochs is not None:
+            if self.lane.order.is_finite:
                 raise TextmixError(f"{message} Read it again.")
             logging.warning("%s", message)
 
 
 def pipeline(
-    task: TaskDefinition, preprocessors: Sequence[Preprocessor], request: ReadRequest
+    task: TaskDefinition,
+    split: str,
+    preprocessors: Sequence[Preprocessor],
+    keep: Sequence[str] | None,
+    seed: int,
+    address: str,
 ) -> Pipeline:
-    """Returns a task's examples after its preprocessors, as the service gives them."""
+    """Returns a task's examples after its preprocessors, as the service at an address gives them.
+
+    `keep` has the features that are wanted beside the output features. None wants all.
+    """
     if task.requires_caching:
         raise TextmixError(
             "it may only be read from its cache. Pass use_cached=True, not service=."
         )
     with _refusing("", f"the source {type(task.source).__name__}"):
-        graph_of = graphs.graph_of(task.source, request)
-        graph = graph_of(0)
+        graph_of = graphs.graph_of(task.source, split)
+        graph = graph_of(seed)
         probe = tf.data.Dataset.range(1).flat_map(plain(lambda part: _examples(graph, part, 1)))
         _refuse_python(tf_private.nodes_of(probe))
+
     spec = tensor_codec.from_tf_spec(probe.element_spec)
     steps = _Steps(spec, Schema(spec))
-    for step in preprocessors:
-        steps = steps.apply(step, request)
-    found, features = steps.schema.features("A task"), task.output_features
-    if (
-        request.wanted.keep is not None and found.keys() >= features.keys()
-    ):  # The rest need not travel.
-        kept = select(steps.schema, [k for k in found if k in features or k in request.wanted.keep])
+    for preprocessor in preprocessors:
+        steps = steps.apply(preprocessor, seed)
+
+    made = steps.schema.features("A task")
+    features = task.output_features
+    if keep is not None and made.keys() >= features.keys():  # The others need not travel.
+        kept = select(steps.schema, [key for key in made if key in features or key in keep])
         steps = steps.then(kept.name, kept.graph, kept.schema)  # type: ignore[arg-type]
-    first = _Job(graph, steps, request, 0)
-    with _refusing("", "a dataset that one of its steps reads"):
-        _refuse_python(tf_private.nodes_of(first.dataset))
-    if steps.plain and graph.count > 1:
-        logging.warning(
-            "%son a tf.data service, %s sees each of the %d files on its own.",
-            request.label,
-            " and ".join(f"step {name!r}" for name in steps.plain),
-            graph.count,
-        )
 
-    def stream(epoch: int, state: State) -> Stream:
-        return (_Job(graph_of(epoch), steps, request, epoch) if epoch else first).stream()
-
-    def epoch_plan(epoch: int) -> Plan:
-        start = functools.partial(stream, epoch)
-        return request.plan(start, steps.schema, nondeterminism=(request.label + _UNSAVED,))
-
-    return Pipeline(epoch_plan, steps.schema, makers=steps.makers)
+    served = _ServedSplit(split, graph_of, steps, address)
+    return Pipeline(task.name, served, steps.schema, makers=steps.makers)

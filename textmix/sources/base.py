@@ -15,14 +15,14 @@ from textmix.core.functions import parameters
 from textmix.core.lazy import tf
 from textmix.core.shards import WHOLE, ShardInfo
 from textmix.formats import holdout
-from textmix.order import dealing
-from textmix.readers import epochs, splits
+from textmix.order import defaults
+from textmix.readers import epochs
+from textmix.readers.budgets import Budget
 from textmix.readers.chunks import Listing
-from textmix.readers.epochs import EpochPlanner
-from textmix.readers.plans import Plan
-from textmix.readers.requests import ReadRequest
+from textmix.readers.splits import OpenSplit, refuse_fieldless
 from textmix.sources import names
-from textmix.sources.documents import Documents
+from textmix.sources.chunked_split import ChunkedSplit
+from textmix.sources.filtered_split import FilteredSplit
 
 
 class DataSource(abc.ABC):
@@ -114,19 +114,25 @@ class DataSource(abc.ABC):
             hint = choices(split, self.splits, "splits")
             raise TextmixError(f"There is no split {str(split)!r}. {hint}")
 
-    def _epochs(self, request: ReadRequest) -> EpochPlanner:
-        """Returns how the engine reads one epoch."""
-        offered = {"sequence_length": request.sequence_length, "use_cached": False, "num_epochs": 1}
+    def _open_split(
+        self, split: str, lengths: Mapping[str, Any] | None = None, shard: ShardInfo = WHOLE
+    ) -> OpenSplit:
+        """Opens a split for the engine.
+
+        `lengths` and `shard` are the run's and one of this host's. Only a subclass's own
+        `get_dataset` needs them.
+        """
+        offered = {"sequence_length": lengths, "use_cached": False, "num_epochs": 1}
         taken = parameters(self.get_dataset)
         options: dict[str, Any] = {key: value for key, value in offered.items() if key in taken}
 
-        def make(shuffle: bool, seed: int) -> tf.data.Dataset:
-            shard = None if request.shard == WHOLE else request.shard
+        def make(shuffle: bool, seed: int, shard: ShardInfo) -> tf.data.Dataset:
+            shard_info = None if shard == WHOLE else shard
             return self.get_dataset(
-                split=request.split, shuffle=shuffle, seed=seed, shard_info=shard, **options
+                split=split, shuffle=shuffle, seed=seed, shard_info=shard_info, **options
             )
 
-        return tfdata.tf_dataset.source_epochs(make, request, shards_itself=True)
+        return tfdata.tf_dataset.DatasetSplit(split, make, own_shard=shard)
 
     def _listing(self, split: str) -> Listing | None:
         """Returns the split's chunks, or None if its data comes as a `tf.data.Dataset`."""
@@ -136,6 +142,10 @@ class DataSource(abc.ABC):
         """Returns the patterns of a split's files, if each of those is read on its own."""
         return ()
 
+    def _reads_files_apart(self, split: str) -> bool:
+        """Returns whether a file's records stay the same when other files come and go."""
+        return bool(self._file_patterns(split))
+
     def _file_names(self, split: str, listed: Sequence[files.File]) -> dict[str, str]:
         """Returns the name by which ids and caches call each file, by its path."""
         return names.file_names([file.path for file in listed], self._file_patterns(split))
@@ -144,12 +154,17 @@ class DataSource(abc.ABC):
         """Returns the code and values that make a split that has no listing."""
         return self
 
-    def _contents(self, split: str) -> tuple[Sequence[files.File], str]:
-        """Returns the files that hold a split, and a digest of all else that decides its data."""
-        if listing := self._listing(split):
+    def _contents(
+        self, split: str, listing: Listing | None = None
+    ) -> tuple[Sequence[files.File], str]:
+        """Returns the files that hold a split, and a digest of all else that decides its data.
+
+        `listing` is that of the open split, if the caller has it.
+        """
+        if listing := listing or self._listing(split):
             return listing.files, listing.identity
-        found, constants = tfdata.tf_dataset.contents(self._plain(split))
-        return found, fingerprints.digest([self._identity(split), constants])
+        named, constants = tfdata.tf_dataset.contents(self._plain(split))
+        return named, fingerprints.digest([self._identity(split), constants])
 
     def _revision(self, split: str) -> tuple[int, str]:
         """Returns a number that grows when textmix corrects a split's examples, and the reason."""
@@ -161,18 +176,28 @@ class DataSource(abc.ABC):
 
 
 class EngineSource(DataSource):
-    """A source of ours, whose `get_dataset` is the engine reading `_own_epochs`."""
+    """A source of ours, whose `get_dataset` is the engine reading `_open_own_split`."""
 
     @abc.abstractmethod
-    def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
-        """Returns how the engine reads one epoch."""
+    def _open_own_split(
+        self, split: str, lengths: Mapping[str, Any] | None, shard: ShardInfo
+    ) -> OpenSplit:
+        """Like `_open_split`, whether or not a subclass has its own `get_dataset`."""
 
     def _is_overridden(self) -> bool:
         return type(self).get_dataset is not EngineSource.get_dataset
 
-    def _epochs(self, request: ReadRequest) -> EpochPlanner:
-        self._check_split(request.split)
-        return super()._epochs(request) if self._is_overridden() else self._own_epochs(request)
+    def _open_split(
+        self, split: str, lengths: Mapping[str, Any] | None = None, shard: ShardInfo = WHOLE
+    ) -> OpenSplit:
+        self._check_split(split)
+        if self._is_overridden():
+            return super()._open_split(split, lengths, shard)
+        return self._open_own_split(split, lengths, shard)
+
+    def _chunked_split(self, split: str, listing: Listing) -> OpenSplit:
+        file_names = functools.partial(self._file_names, split, listing.files)
+        return ChunkedSplit(split, listing, file_names, self._cuts_by_bytes)
 
     def get_dataset(
         self,
@@ -187,10 +212,14 @@ class EngineSource(DataSource):
     ) -> tf.data.Dataset:
         split = str(split or "train")
         self._check_split(split)
-        request = ReadRequest(split, shuffle, seeds.or_random(seed), shard_info or WHOLE)
-        once = epochs.shuffled(self._own_epochs(request), request)
-        epochs.refuse_fieldless(once(0))
-        return tfdata.bridge.as_dataset(epochs.repeated(once, request))
+        shard = shard_info or WHOLE
+        opened = self._open_own_split(split, None, shard)
+        refuse_fieldless(opened)
+        lane = defaults.one_pass(shuffle=shuffle, seed=seeds.or_random(seed), shard=shard)
+        plan = epochs.repeated(opened.epochs(lane, Budget()))
+        if self._gives_ids:
+            plan = dataclasses.replace(plan, schema=plan.schema.of_token_file())
+        return tfdata.bridge.as_dataset(plan)
 
 
 class ChunkedSource(EngineSource):
@@ -209,26 +238,10 @@ class ChunkedSource(EngineSource):
         self._check_split(split)
         return None if self._is_overridden() else self._list(split)
 
-    def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
-        listing = request.once((self, "listing"), lambda: self._list(request.split))
-        demand = request.wanted.demand if request.order.version > 1 else None
-        id_field = request.wanted.ids
-
-        def narrowed() -> Listing:
-            if id_field is None:
-                return listing.narrowed(demand)
-            file_names = functools.partial(self._file_names, request.split, listing.files)
-            in_order = not request.shuffle and request.shard == WHOLE
-            documents = Documents(listing, id_field, file_names, in_order)
-            return documents.identified(demand, may_recut=self._cuts_by_bytes)
-
-        planner = splits.source_epochs(request.once((self, demand, id_field), narrowed), request)
-
-        def of_token_file(epoch: int) -> Plan:
-            plan = planner(epoch)
-            return dataclasses.replace(plan, schema=plan.schema.of_token_file())
-
-        return of_token_file if self._gives_ids else planner
+    def _open_own_split(
+        self, split: str, lengths: Mapping[str, Any] | None, shard: ShardInfo
+    ) -> OpenSplit:
+        return self._chunked_split(split, self._list(split))
 
     def list_shards(self, split: str) -> Sequence[str]:
         self._check_split(split)
@@ -238,7 +251,7 @@ class ChunkedSource(EngineSource):
         """Returns the declared number of raw examples, or else counts them."""
         declared = super().num_input_examples(split)
         if declared is None and (listing := self._listing(split)):
-            return dealing.count(listing)
+            return sum(listing.counts())
         return declared
 
 
@@ -247,7 +260,8 @@ class _HoldoutSource(ChunkedSource):
 
     def __init__(self, source: DataSource, key: holdout.Key, shares: Mapping[str, float]):
         super().__init__((), None, source.caching_permitted, source.performs_internal_shuffling)
-        self._source, self._gives_ids = source, source._gives_ids
+        self._source = source
+        self._gives_ids = source._gives_ids
         self._fields = source._chosen_fields()
         self._cuts_by_bytes = source._cuts_by_bytes
         self._depth: int = getattr(source, "_depth", -1) + 1
@@ -279,27 +293,30 @@ class _HoldoutSource(ChunkedSource):
     def _file_patterns(self, split: str) -> Sequence[str]:
         return self._source._file_patterns(self._origin(split))
 
+    def _reads_files_apart(self, split: str) -> bool:
+        return self._source._reads_files_apart(self._origin(split))
+
+    def _file_names(self, split: str, listed: Sequence[files.File]) -> dict[str, str]:
+        return self._source._file_names(self._origin(split), listed)
+
     def _list(self, split: str) -> Listing:
         return self._listing(split)  # type: ignore[return-value]
 
-    def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
-        if request.once((self, "listing"), lambda: self._listing(request.split)):
-            return super()._own_epochs(request)
-        whole = self._source._epochs(
-            dataclasses.replace(request, split=self._origin(request.split))
-        )
-
-        def epoch_plan(epoch: int) -> Plan:
-            plan = whole(epoch).then(self._shares[request.split].step(whole(epoch).schema))
-            return dataclasses.replace(plan, start=plan.open, steps=(), all_records=None)
-
-        return epoch_plan if request.split in self._shares else whole
-
-    def _contents(self, split: str) -> tuple[Sequence[files.File], str]:
+    def _open_own_split(
+        self, split: str, lengths: Mapping[str, Any] | None, shard: ShardInfo
+    ) -> OpenSplit:
         if listing := self._listing(split):
-            return listing.files, listing.identity
-        found, identity = self._source._contents(self._origin(split))
-        return found, f"{identity} {self._shares[split]}" if split in self._shares else identity
+            return self._chunked_split(split, listing)
+        whole = self._source._open_split(self._origin(split), lengths, shard)
+        return FilteredSplit(whole, self._shares[split].step) if split in self._shares else whole
+
+    def _contents(
+        self, split: str, listing: Listing | None = None
+    ) -> tuple[Sequence[files.File], str]:
+        if own := self._listing(split) if listing is None else listing:
+            return own.files, own.identity
+        named, identity = self._source._contents(self._origin(split))
+        return named, f"{identity} {self._shares[split]}" if split in self._shares else identity
 
     def _revision(self, split: str) -> tuple[int, str]:
         return self._source._revision(self._origin(split))

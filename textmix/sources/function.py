@@ -9,9 +9,9 @@ import tensorflow as tf
 from textmix import files, fingerprints
 from textmix.core.errors import TextmixError
 from textmix.core.functions import function_name, parameters
+from textmix.core.shards import ShardInfo
 from textmix.readers.chunks import ChunkReader, Listing, Location, Records
-from textmix.readers.epochs import EpochPlanner
-from textmix.readers.requests import ReadRequest
+from textmix.readers.splits import OpenSplit
 from textmix.sources.base import ChunkedSource, EngineSource
 from textmix.tfdata import nondeterminism, tensor_codec, tf_dataset
 
@@ -42,8 +42,12 @@ class FunctionDataSource(EngineSource):
         options = {"seed": seed} if "seed" in parameters(self._dataset_fn) else {}
         return self._dataset_fn(split=split, shuffle_files=shuffle, **options)
 
-    def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
-        return tf_dataset.source_epochs(functools.partial(self._make, request.split), request)
+    def _open_own_split(
+        self, split: str, lengths: Mapping[str, Any] | None, shard: ShardInfo
+    ) -> OpenSplit:
+        return tf_dataset.DatasetSplit(
+            split, lambda shuffle, seed, _: self._make(split, shuffle, seed)
+        )
 
     def _plain(self, split: str) -> tf.data.Dataset:
         return super()._plain(split) if self._is_overridden() else self._make(split, False, 0)

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from textmix.core.shards import ShardInfo
 from textmix.files import PathLike
 from textmix.readers.chunks import Listing
-from textmix.readers.epochs import EpochPlanner
-from textmix.readers.requests import ReadRequest
+from textmix.readers.splits import OpenSplit
 from textmix.sources.base import EngineSource
 from textmix.tfdata.tfds_loader import LazyTfdsLoader, TfdsSplit
 
@@ -62,8 +62,12 @@ class TfdsDataSource(EngineSource):
         self._check_split(split)
         return self.tfds_dataset.size(split)
 
-    def _own_epochs(self, request: ReadRequest) -> EpochPlanner:
-        return self.tfds_dataset._epochs(request)
+    def _open_own_split(
+        self, split: str, lengths: Mapping[str, Any] | None, shard: ShardInfo
+    ) -> OpenSplit:
+        if listing := self.tfds_dataset._listing(split):
+            return self._chunked_split(split, listing)
+        return self.tfds_dataset._dataset_split(split)
 
     def _listing(self, split: str) -> Listing | None:
         self._check_split(split)

@@ -8,16 +8,16 @@ import json
 import threading
 import uuid
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from textmix.core import specs
+from textmix.core import specs, tf_private
 from textmix.core.errors import TextmixError
 from textmix.core.reports import Reporter
 from textmix.core.streams import STATE_VERSION, Stream
-from textmix.readers.plans import Plan
+from textmix.readers.plans import Checkpoint, Plan
 from textmix.tfdata import tensor_codec
 from textmix.tfdata.callbacks import call_python
 
@@ -35,60 +35,71 @@ def _lease() -> np.ndarray:
     return room[start : start + 1]
 
 
+class _Running(NamedTuple):
+    """An open stream. `origin` is the JSON of its plan's, which each position repeats."""
+
+    stream: Stream
+    reporter: Reporter
+    origin: str
+
+
 class _Server:
     """Maps a position to the next block and the next position."""
 
     def __init__(self, plan: Plan):
-        self._plan = plan
+        self.plan = plan
         self._leaves = specs.leaves(plan.schema.spec)
-        self._open: dict[str, tuple[Stream, Reporter, weakref.ref]] = {}
+        self._open: dict[str, tuple[_Running, weakref.ref]] = {}
         self._lock = threading.Lock()
         self._nothing = self._send(specs.empty(plan.schema.spec))
 
     def _send(self, data: Any) -> list[np.ndarray]:
-        found = specs.leaf_columns(self._plan.schema.spec, data)
+        found = specs.leaf_columns(self.plan.schema.spec, data)
         parts = [
             part
             for pair in zip(self._leaves, found, strict=True)
             for part in tensor_codec.encode(*pair)
         ]
-        if size := self._plan.batch_size:
+        if size := self.plan.batch_size:
             return [part.reshape(len(data) // size, size, *part.shape[1:]) for part in parts]
         return parts
 
-    def _resume(self, position: bytes) -> tuple[Stream, Reporter]:
+    def _resume(self, position: bytes) -> _Running:
         with self._lock:
-            running = self._open.pop(position[:32].decode(), None)
+            known = self._open.pop(position[:32].decode(), None)
             dropped = [
-                self._open.pop(key) for key, (*_, held) in [*self._open.items()] if held() is None
+                self._open.pop(key) for key, (_, lease) in [*self._open.items()] if lease() is None
             ]
         del dropped  # Closing a stream may wait for its threads, so the lock is released first.
-        if running:
-            return running[:2]
+        if known:
+            return known[0]
 
-        plan = self._plan
-        version, state = json.loads(position[32:]) if position else (STATE_VERSION, None)
-        if version > STATE_VERSION:
-            raise TextmixError("This iterator was saved by a newer textmix. Upgrade textmix.")
-        if position and plan.nondeterminism:
-            raise TextmixError(f"The iterator cannot be resumed. {plan.nondeterminism[0]}")
-        if version < STATE_VERSION and plan.migrate:
-            return plan.migrate(plan, version, state).open(), Reporter(plan.tasks)
-        return plan.open(state), Reporter(plan.tasks)
+        plan = self.plan
+        state = None
+        if position:
+            checkpoint = Checkpoint(*json.loads(position[32:]))
+            if checkpoint.version > STATE_VERSION:
+                raise TextmixError("This iterator was saved by a newer textmix. Upgrade textmix.")
+            if plan.nondeterminism:
+                raise TextmixError(f"The iterator cannot be resumed. {plan.nondeterminism[0]}")
+            plan, state = plan.restored(checkpoint)
+        return _Running(plan.open(state), Reporter(plan.tasks), json.dumps(plan.origin))
 
     def __call__(self, position: bytes) -> list[Any]:
-        """Returns the next position, its lease, the block's size, and its encoded."""
+        """Returns the next position, its lease, the block's size, and its encoded features."""
         try:
-            stream, reporter = self._resume(position)
-            for block, state in stream:
-                reporter.add(block)
+            running = self._resume(position)
+            for block, state in running.stream:
+                running.reporter.add(block)
                 if len(block):
-                    ticket, lease = uuid.uuid4().hex, _lease()
+                    ticket = uuid.uuid4().hex
+                    lease = _lease()
                     with self._lock:
-                        self._open[ticket] = stream, reporter, weakref.ref(lease)
-                    after = (ticket + json.dumps([STATE_VERSION, state])).encode()
+                        self._open[ticket] = running, weakref.ref(lease)
+                    checkpoint = f"[{STATE_VERSION}, {json.dumps(state)}, {running.origin}]"
+                    after = (ticket + checkpoint).encode()
                     return [after, lease, np.int64(len(block)), *self._send(block.data)]
-            reporter.finish()
+            running.reporter.finish()
             return [position, _lease(), np.int64(0), *self._nothing]
         except TextmixError as error:
             message = str(error).encode(errors="replace").decode()
@@ -107,7 +118,8 @@ def untuned() -> tf.data.Options:
 
 def as_dataset(plan: Plan) -> tf.data.Dataset:
     """Returns the plan's examples, or its batches. The plan is the attribute `textmix_plan`."""
-    spec, server = plan.schema.spec, _Server(plan)
+    spec = plan.schema.spec
+    server = _Server(plan)
     leaves = specs.leaves(spec)
     dtypes = [
         tf.string,
@@ -155,7 +167,22 @@ def as_dataset(plan: Plan) -> tf.data.Dataset:
         dataset = dataset.prefetch(1)
     dataset = dataset.flat_map(plain(examples)).with_options(untuned())
     dataset.textmix_plan = plan
+    dataset.textmix_server = server
     return dataset
+
+
+def start_as_of(dataset: tf.data.Dataset, since_format: int) -> None:
+    """Has the datasets of textmix that a user's dataset reads start with a release's defaults."""
+    if since_format == STATE_VERSION:
+        return
+    waiting = [dataset]
+    while waiting:
+        step = waiting.pop()
+        if hasattr(step, "textmix_server"):
+            step.textmix_plan, _ = step.textmix_plan.restored(Checkpoint(since_format))
+            step.textmix_server.plan = step.textmix_plan
+        else:
+            waiting += tf_private.inputs_of(step)
 
 
 # Our own graph code has no Python control flow on tensors, so AutoGraph would only cost time.

@@ -1,6 +1,7 @@
 """Plans for users' `tf.data.Dataset`s, and for their functions of a dataset."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,9 @@ from textmix.core.blocks import Block
 from textmix.core.errors import TextmixError
 from textmix.core.recorder import NeedsData, Recorder
 from textmix.core.steps import Schema, Step
-from textmix.core.streams import State, Stream, resized
-from textmix.readers.plans import Plan
+from textmix.core.streams import STATE_VERSION, State, Stream, resized
+from textmix.fingerprints.tasks import Fingerprints
+from textmix.readers.plans import Checkpoint, Plan
 from textmix.tfdata import bridge, mapping, nondeterminism, tensor_codec
 from textmix.tfdata.iterators import PIECE_ROWS, DatasetReader
 
@@ -52,6 +54,15 @@ def schema_of(dataset: tf.data.Dataset) -> Schema:
     return step.textmix_plan.schema.with_spec(spec)
 
 
+def _restore_inputs(
+    dataset: tf.data.Dataset, plan: Plan, checkpoint: Checkpoint
+) -> tuple[Plan, State]:
+    """A checkpoint with no snapshot reads the dataset again, which must start as it did then."""
+    origin = checkpoint.origin or {"since_format": checkpoint.version}
+    bridge.start_as_of(dataset, origin["since_format"])
+    return dataclasses.replace(plan, origin=origin), checkpoint.state
+
+
 def plan_of(dataset: tf.data.Dataset) -> Plan:
     """Returns a plan whose examples are the elements of any dataset."""
     if (plan := getattr(dataset, "textmix_plan", None)) and plan.batch_size is None:
@@ -61,25 +72,33 @@ def plan_of(dataset: tf.data.Dataset) -> Plan:
             "textmix's functions cannot take a dataset inside tf.function or a dataset's own map. "
             "Apply them to the finished dataset."
         )
-    reader, findings, seed = DatasetReader(dataset), nondeterminism.examine(dataset), seeds.derive()
+    reader = DatasetReader(dataset)
+    findings = nondeterminism.examine(dataset)
+    seed = seeds.derive()
     reasons = tuple(f"The dataset {reason}" for reason in findings.nondeterminism)
 
     def stream(state: State) -> Stream:
         for data, after in reader.read(state, snapshots=not reasons):
-            yield Block.of(data, 0, seed, (after.pieces - 1) * PIECE_ROWS), after
+            yield Block.of(data, seed, (after.pieces - 1) * PIECE_ROWS), after
+
+    def fingerprints() -> Fingerprints:
+        return Fingerprints.of_all([give() for give in findings.fingerprints])
 
     return Plan(
         resized(stream, 1 / 32),
         schema_of(dataset),
         nondeterminism=reasons,
         per_example=True,
-        fingerprints=findings.fingerprints,
+        fingerprints=fingerprints,
+        origin={"since_format": STATE_VERSION},
+        restore=functools.partial(_restore_inputs, dataset),
     )
 
 
 def through(plan: Plan, fn: Callable[[tf.data.Dataset], tf.data.Dataset]) -> Plan:
     """Returns the plan after a function that needs a real dataset."""
-    after = plan_of(fn(bridge.as_dataset(plan)))
+    dataset = fn(bridge.as_dataset(plan))
+    after = plan_of(dataset)
     return dataclasses.replace(
         plan,
         start=after.open,
@@ -88,5 +107,6 @@ def through(plan: Plan, fn: Callable[[tf.data.Dataset], tf.data.Dataset]) -> Pla
         nondeterminism=after.nondeterminism,
         locate=None,
         remote=None,
-        migrate=None,
+        origin={"since_format": STATE_VERSION},
+        restore=functools.partial(_restore_inputs, dataset),
     )

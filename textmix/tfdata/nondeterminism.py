@@ -1,12 +1,13 @@
 """Finds what in a user's TensorFlow code could give other results when it runs again."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from textmix.core import tf_private
+from textmix.fingerprints.tasks import Fingerprints
 
 UNSEEDED = (
     "draws random numbers that textmix does not seed. Use map_over_dataset(num_seeds=1) with "
@@ -45,7 +46,7 @@ class Findings:
       disorder: Why two passes may give other examples or another order, if they may.
       seeds: Those of its shuffles. Each new iterator reshuffles, so it cannot be used again.
       inherited: The nondeterminism of the textmix datasets that it reads.
-      fingerprints: Their fingerprints.
+      fingerprints: What gives their fingerprints.
       callbacks: Whether it calls Python, which may do anything.
     """
 
@@ -53,8 +54,7 @@ class Findings:
     disorder: str | None = None
     seeds: list[Any] = dataclasses.field(default_factory=list)
     inherited: list[str] = dataclasses.field(default_factory=list)
-
-    fingerprints: dict[str, Any] = dataclasses.field(default_factory=dict)
+    fingerprints: list[Callable[[], Fingerprints]] = dataclasses.field(default_factory=list)
     callbacks: bool = False
 
     @property
@@ -73,7 +73,7 @@ def examine(dataset: tf.data.Dataset) -> Findings:
         seen.add(id(step))
         if plan := getattr(step, "textmix_plan", None):
             findings.inherited += [f"reads another dataset. {why}" for why in plan.nondeterminism]
-            findings.fingerprints |= plan.fingerprints
+            findings.fingerprints.append(plan.fingerprints)
             findings.seeds += [None] * plan.per_example  # Its own input may hold a shuffle.
             continue
         waiting += tf_private.inputs_of(step)

@@ -15,10 +15,13 @@ from textmix.core import seeds
 from textmix.core.errors import TextmixError, choices
 from textmix.core.shards import WHOLE, ShardInfo
 from textmix.files import PathLike
-from textmix.readers import epochs, splits
+from textmix.order import defaults
+from textmix.order.orders import LaneOrder
+from textmix.readers import epochs
+from textmix.readers.budgets import Budget
+from textmix.readers.chunked import ListedChunks
 from textmix.readers.chunks import Listing
-from textmix.readers.epochs import EpochPlanner
-from textmix.readers.requests import ReadRequest
+from textmix.readers.splits import OpenSplit
 from textmix.runtime import settings
 from textmix.tfdata import bridge, tf_dataset, tfds_files
 
@@ -216,19 +219,18 @@ class LazyTfdsLoader:
             return None
         return tfds_files.listing(builder, self.files(split), self._decoders, config)
 
-    def _epochs(self, request: ReadRequest) -> EpochPlanner:
-        if listing := request.once((self, "listing"), lambda: self._listing(request.split)):
-            return splits.source_epochs(listing, request)
+    def _dataset_split(self, split: str) -> OpenSplit:
+        """Opens a split that has no listing, through TFDS's own reader."""
 
-        def make(shuffle: bool, seed: int) -> tf.data.Dataset:
-            return self._prepared(request.split).as_dataset(
-                split=self._tfds_split(request.split),
+        def make(shuffle: bool, seed: int, shard: ShardInfo) -> tf.data.Dataset:
+            return self._prepared(split).as_dataset(
+                split=self._tfds_split(split),
                 shuffle_files=shuffle,
                 decoders=self._decoders,
                 read_config=dataclasses.replace(self.read_config, shuffle_seed=seed),
             )
 
-        return tf_dataset.source_epochs(make, request)
+        return tf_dataset.DatasetSplit(split, make)
 
     def load(
         self,
@@ -238,10 +240,12 @@ class LazyTfdsLoader:
         shard_info: ShardInfo | None = None,
     ) -> tf.data.Dataset:
         """Returns the examples of a split, or of one of its even shards."""
-        request = ReadRequest(
-            split or "train", shuffle_files, seeds.or_random(seed), shard_info or WHOLE
-        )
-        return _one_epoch(self._epochs(request), request)
+        split = split or "train"
+        seed = seeds.or_random(seed)
+        lane = defaults.one_pass(shuffle=shuffle_files, seed=seed, shard=shard_info or WHOLE)
+        if listing := self._listing(split):
+            return _one_pass(split, listing, lane)
+        return bridge.as_dataset(epochs.repeated(self._dataset_split(split).epochs(lane, Budget())))
 
     def load_shard(
         self, file_instruction: Any, shuffle_files: bool = False, seed: int | None = None
@@ -250,9 +254,10 @@ class LazyTfdsLoader:
         owners = (name for name in self.tfds_splits or () if file_instruction in self.files(name))
         builder = self._prepared(next(owners, None))
         listing = tfds_files.listing(builder, [file_instruction], self._decoders, self.read_config)
-        request = ReadRequest("", shuffle_files, seeds.or_random(seed))
-        return _one_epoch(splits.source_epochs(listing, request), request)
+        lane = defaults.one_pass(shuffle=shuffle_files, seed=seeds.or_random(seed))
+        return _one_pass("", listing, lane)
 
 
-def _one_epoch(source: EpochPlanner, request: ReadRequest) -> tf.data.Dataset:
-    return bridge.as_dataset(epochs.repeated(epochs.shuffled(source, request), request))
+def _one_pass(split: str, listing: Listing, lane: LaneOrder) -> tf.data.Dataset:
+    lane_epochs = ListedChunks(split, listing).epochs(lane, Budget(), keeps_neighbours=False)
+    return bridge.as_dataset(epochs.repeated(lane_epochs))

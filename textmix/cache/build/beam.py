@@ -11,6 +11,7 @@ from textmix.cache.build.jobs import Job, Runner
 from textmix.cache.build.pool import Queue
 from textmix.core import providers
 from textmix.core.errors import TextmixError, import_extra
+from textmix.definitions import TaskDefinition
 from textmix.runtime import settings
 
 _DASK_RUNNER = "apache_beam.runners.dask.dask_runner.DaskRunner"
@@ -38,6 +39,7 @@ class _Worker:
         self._settings.apply()  # The launcher's overrides win over those that a module sets.
 
         task = providers.find(name)
+        assert isinstance(task, TaskDefinition)
         if changes := identity.changed_steps(self._fingerprints[name], identity.of_steps(task)):
             raise TextmixError(
                 f"Task {name!r} is another one on a worker than on the launcher: "

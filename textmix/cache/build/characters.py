@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +15,8 @@ from textmix.core.projection import FieldUse, paths
 from textmix.core.steps import Schema, Step
 from textmix.definitions import TaskDefinition
 from textmix.preprocessors import tokens
-from textmix.preprocessors.pipeline import Pipeline, Preprocessor
+from textmix.preprocessors.pipeline import Pipeline, RecordedStep
 from textmix.preprocessors.placeholder import keep_fields
-from textmix.readers.requests import ReadRequest
 
 
 @compiled
@@ -72,27 +71,19 @@ class Characters:
         use = FieldUse(made, list(names.values())) if made or counter is self._early else None
         return Step("count characters", schema, run, use=use)
 
-    def through(
-        self, pipeline: Pipeline, steps: list[Preprocessor], request: ReadRequest
-    ) -> Pipeline:
-        if steps and unwrapped(steps[-1].function) is keep_fields:
+    def through(self, pipeline: Pipeline, steps: Sequence[RecordedStep]) -> Pipeline:
+        """Returns a pipeline after some preprocessors, with steps that count between them."""
+        if steps and unwrapped(steps[-1].preprocessor.function) is keep_fields:
             # The counts must not depend on which fields are stored.
-            return self.through(pipeline, steps[:-1], request).apply(steps[-1], request)
-
-        # A step may sample the split when it is first applied, and that must not be counted.
-        uncounted = pipeline
-        for step in steps:
-            uncounted = uncounted.apply(step, request)
+            return self.through(pipeline, steps[:-1]).extended(steps[-1])
 
         for step in steps:
-            after = pipeline.apply(step, request)
-            kept = {key.removesuffix("_pretokenized") for key in texts(after.schema)}
+            kept = {key.removesuffix("_pretokenized") for key in texts(step.schema)}
             lost = set(texts(pipeline.schema)) - kept
-            tokenizes = any(t.name == tokens.TOKENIZE for t in after.transforms)
+            tokenizes = any(each.name == tokens.TOKENIZE for each in step.transforms or ())
             if (tokenizes or lost & set(self._outputs)) and not self._early:
-                counting = pipeline.then(self._step(pipeline.schema, self._early))
-                after = counting.apply(step, request)
-            pipeline = after
+                pipeline = pipeline.then(self._step(pipeline.schema, self._early))
+            pipeline = pipeline.extended(step)
         return pipeline.then(self._step(pipeline.schema, self._late))
 
     def stats(self) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Runs one job of a build. Every runner calls the same `Runner.run`."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -13,19 +14,22 @@ from textmix.cache.build.characters import Characters
 from textmix.cache.format import integrity, ledger, manifest, writer
 from textmix.cache.format.counts import Counts
 from textmix.cache.format.ledger import Receipt
-from textmix.cache.read.chunk_cache import Lazy
 from textmix.core import specs
 from textmix.core.blocks import Block
 from textmix.core.errors import TextmixError
+from textmix.core.once import Lazy
+from textmix.core.projection import Projection
 from textmix.core.reports import Reporter
-from textmix.definitions import TaskDefinition
-from textmix.order import dealing
+from textmix.definitions import TaskDefinition, start_of
+from textmix.order import defaults
+from textmix.order.orders import LaneOrder
 from textmix.preprocessors import roles
 from textmix.preprocessors.pipeline import Pipeline
-from textmix.readers import splits
+from textmix.readers import chunked
+from textmix.readers.budgets import Budget
 from textmix.readers.chunks import Listing
-from textmix.readers.epochs import EpochPlanner
-from textmix.readers.requests import ReadRequest
+from textmix.readers.splits import Epochs, OpenSplit
+from textmix.sources.chunked_split import ChunkedSplit
 from textmix.sources.documents import Documents
 
 Progress = Callable[[int], object]  # Takes a number of further bytes of the source.
@@ -101,41 +105,74 @@ def destination(
     return writer.Destination(folder, split, job_key, sizes, max_bytes)
 
 
-class _SplitReader:
-    """What the jobs of one split share within a process."""
+class CompiledSplit:
+    """A split of a task with its preprocessors up to the mark. Its jobs in a process share it.
 
-    def __init__(self, task: TaskDefinition, split: str, listing: Listing, memo: dict[Any, Any]):
+    Attributes:
+      listing: The split's chunks, or None if it must be read as a whole.
+      start, pipeline: The pipeline before those preprocessors, and after them.
+    """
+
+    def __init__(self, task: TaskDefinition, split: str, listing: Listing | None, seed: int):
         self.listing = listing
-        self.memo = memo | {(task.source, "listing"): listing}
         self._task = task
-        file_names = functools.partial(task.source._file_names, split, listing.files)
-        self._documents = Documents(listing, task.id_field, file_names, in_order=True)
-        self._narrowed: dict[Any, Listing] = {}
+        self._split = split
+        if listing is None:
+            source = task.source._open_split(split)
+        else:
+            file_names = functools.partial(task.source._file_names, split, listing.files)
+            source = ChunkedSplit(split, listing, file_names)
+            self._documents = Documents(listing, task.id_field, file_names, in_order=True)
+            self._with_ids = functools.cache(self._documents.with_stated_ids)
+        self.start = start_of(task, source)
+        self.pipeline = self.start.apply(task._steps(True, None), seed)
 
-    def source(self, job: Job, request: ReadRequest) -> tuple[Pipeline, places.Places]:
+    def job_start(self, job: Job) -> tuple[Pipeline, places.Places | None]:
+        """Returns the pipeline of a job's records, and what follows their places, if any."""
+        if self.listing is None:
+            return self.start, None
         if job.chunks is None or job.chunks[2] != len(self.listing.chunks):
             raise TextmixError(
-                f"{request.label}this worker sees other source files than the launcher."
+                f"{self.start.label}this worker sees other source files than the launcher."
             )
-        parts = [dealing.Part(chunk) for chunk in range(*job.chunks[:2])]
         tracker = places.Places(self._task.name, self._documents.namer(self.listing))
 
-        def read(asked: ReadRequest) -> EpochPlanner:
-            demand = asked.wanted.demand
-            if demand not in self._narrowed:
-                self._narrowed[demand] = self._documents.with_stated_ids(demand, may_recut=True)
-            narrowed = self._narrowed[demand]
+        def listing_for(projection: Projection | None) -> Listing:
+            listing = self._with_ids(projection, may_recut=True)
             # A job may hold a single bad file, so the share of bad records is judged at the end.
-            listing = dataclasses.replace(narrowed, stamp=tracker.stamp, max_skipped_share=1.0)
-            return splits.parts_epochs(listing, parts, asked)
+            return dataclasses.replace(listing, stamp=tracker.stamp, max_skipped_share=1.0)
 
-        return Pipeline.of(read, request, self._task.source._epochs), tracker
+        chunks = _JobChunks(self.start.source, listing_for, range(*job.chunks[:2]))
+        return dataclasses.replace(self.start, source=chunks), tracker
+
+
+class _JobChunks(OpenSplit):
+    """Some consecutive chunks of a split."""
+
+    has_ids = True
+
+    def __init__(
+        self, whole: OpenSplit, listing_for: Callable[[Projection | None], Listing], chunks: range
+    ):
+        self.name = whole.name
+        self.schema = whole.schema
+        self._listing_for = listing_for
+        self._chunks = chunks
+
+    def projected(self, projection: Projection, keeps_neighbours: bool = False) -> OpenSplit:
+        split = copy.copy(self)
+        split.projection = projection
+        return split
+
+    def epochs(self, lane: LaneOrder, budget: Budget) -> Epochs:
+        listing = self._listing_for(self.projection)
+        return chunked.fixed_parts(self.name, listing, self._chunks, lane, budget)
 
 
 class Runner:
     """Runs a task's jobs in one process, `lanes` at a time.
 
-    In the process that planned them, it gets each `SplitPlan.memo`, and the plan's watcher.
+    In the process that planned them, it gets the splits that the plan compiled, and its watcher.
     """
 
     def __init__(
@@ -143,28 +180,27 @@ class Runner:
         task: TaskDefinition,
         listed: files.Listed,
         lanes: int = 1,
-        memos: Mapping[str, dict[Any, Any]] | None = None,
+        compiled: Mapping[str, CompiledSplit | None] | None = None,
         watcher: file_dependencies.Watcher | None = None,
     ):
-        self._memos = memos or {}
+        self._planned = compiled or {}
         self._task = task
         self._listed = listed
-        self._lanes = lanes
+        self._budget = Budget(lanes=lanes)
         self._watcher = watcher or file_dependencies.Watcher(
             task.name, identity.steps_before_mark(task)
         )
-        self._readers: dict[str, Lazy[list[_SplitReader]]] = {}
+        self._compiled: dict[str, Lazy[CompiledSplit]] = {}
 
-    def _reader(self, split: str) -> _SplitReader | None:
-        def make() -> list[_SplitReader]:
-            source = self._task.source
-            memo = self._memos.get(split, {})
+    def _compiled_split(self, job: Job) -> CompiledSplit:
+        def compile_split() -> CompiledSplit:
+            if planned := self._planned.get(job.split):
+                return planned
             with files.pinned(self._listed):
-                listing = memo.get((source, "listing")) or source._listing(split)
-            return [_SplitReader(self._task, split, listing, memo)] if listing else []
+                listing = self._task.source._listing(job.split)
+                return CompiledSplit(self._task, job.split, listing, job.seed)
 
-        readers = self._readers.setdefault(split, Lazy(make)).get()
-        return readers[0] if readers else None
+        return self._compiled.setdefault(job.split, Lazy(compile_split)).get()
 
     def run(self, job: Job, progress: Progress = int) -> None:
         """Writes a job's shards, and then its receipt. A job that is done does nothing."""
@@ -181,22 +217,16 @@ class Runner:
 
     def _written(self, job: Job, progress: Progress) -> Receipt:
         task = self._task
-        reader = self._reader(job.split)
-        request = ReadRequest(job.split, seed=job.seed, task=task.name).ordered(part=job.part)
-        request = request.hosted(lanes=self._lanes, memo=reader.memo if reader else {})
-
+        compiled = self._compiled_split(job)
+        start, tracker = compiled.job_start(job)
         characters = Characters(task)
-        tracker = None
+        pipeline = characters.through(start, compiled.pipeline.recorded)
         with files.pinned(self._listed):
-            if reader:
-                pipeline, tracker = reader.source(job, request)
-            else:
-                pipeline = Pipeline.of(task.source._epochs, request)
-            pipeline = characters.through(pipeline, task._steps(True, None), request)
-            plan = pipeline.plan(request)
+            lane = defaults.one_pass(task.name, seed=job.seed, job=job.part)
+            plan = pipeline.plan(lane, self._budget)
         if tracker:
             tracker.keeps_ids = pipeline.has_ids
-        located = None if pipeline.staged else tracker
+        located = None if pipeline.has_dataset_steps else tracker
 
         spec = plan.schema.spec
         outputs = _token_outputs(task, spec)
@@ -228,5 +258,5 @@ class Runner:
             counts,
             list(map(identity.content, job.hashed)),
             located.rows_by_file if located else None,
-            self._watcher.watched(reader.listing.files if reader else job.hashed),
+            self._watcher.watched(compiled.listing.files if compiled.listing else job.hashed),
         )

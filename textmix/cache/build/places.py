@@ -9,8 +9,8 @@ import pyarrow as pa
 from textmix.cache.format import layout
 from textmix.core import columns, seeds
 from textmix.core.blocks import KEY, PLACE, Block
+from textmix.readers.chunked import RECORD_BITS
 from textmix.readers.document_ids import Namer
-from textmix.readers.splits import RECORD_BITS
 
 
 class _Seen(NamedTuple):

@@ -20,16 +20,15 @@ import numpy as np
 
 from textmix import files, fingerprints, tfdata
 from textmix.cache import identity
-from textmix.cache.build.jobs import Job
+from textmix.cache.build.jobs import CompiledSplit, Job
 from textmix.cache.format import ledger, manifest, writer
 from textmix.cache.format.ledger import Group, Ledger, Receipt
 from textmix.core import seeds, specs, tf_private
 from textmix.core.steps import Schema, Step
 from textmix.definitions import TaskDefinition
-from textmix.preprocessors.pipeline import Pipeline, Preprocessor
+from textmix.preprocessors.pipeline import Preprocessor
 from textmix.readers.chunks import Listing
 from textmix.readers.plans import Plan
-from textmix.readers.requests import ReadRequest
 
 _JOB_BYTES = 16 << 20
 PYTHON_JOB_BYTES = 2 << 20  # Python steps are slow, so a small split needs all cores too.
@@ -68,19 +67,20 @@ def _is_local(step: Preprocessor, schema: Schema) -> bool:
     return True
 
 
-def _examine(task: TaskDefinition, request: ReadRequest) -> _Steps:
-    pipeline = Pipeline.of(task.source._epochs, request)
+def _examine(compiled: CompiledSplit) -> _Steps:
     has_python = False
-    for step in task._steps(True, None):
-        before = pipeline
-        pipeline = pipeline.apply(step, request)
-        block_steps = [change for change in pipeline.transforms if isinstance(change, Step)]
-        has_python |= any(block_step.python for block_step in block_steps)
-        is_staged = len(pipeline.staged) > len(before.staged)
-        has_stage = len(block_steps) < len(pipeline.transforms)
-        if has_stage or (is_staged and not _is_local(step, before.schema)):
+    before = compiled.start.schema
+    for preprocessor, transforms, schema in compiled.pipeline.recorded:
+        block_steps = [step for step in transforms or () if isinstance(step, Step)]
+        has_python |= any(step.python for step in block_steps)
+        if transforms is None:
+            is_local = _is_local(preprocessor, before)
+        else:
+            is_local = len(block_steps) == len(transforms)
+        if not is_local:
             return _Steps(are_local=False, has_python=has_python)
-    return _Steps(True, has_python, specs.to_json(pipeline.schema.spec))
+        before = schema
+    return _Steps(True, has_python, specs.to_json(compiled.pipeline.schema.spec))
 
 
 class _Range(NamedTuple):
@@ -154,7 +154,7 @@ class SplitPlan:
       has_python: Whether a step holds the interpreter.
       max_skipped_share: The share of bad records that the source allows.
       groups: In the order of the examples.
-      memo: The listing and the recorded steps, which a runner in this process can use.
+      compiled: Its listing and its recorded steps, which a runner in this process can use.
     """
 
     recipe: str
@@ -162,7 +162,7 @@ class SplitPlan:
     has_python: bool
     max_skipped_share: float
     groups: list[PlannedGroup]
-    memo: dict[Any, Any]
+    compiled: CompiledSplit | None
 
     @property
     def jobs(self) -> list[Job]:
@@ -192,12 +192,12 @@ class _Planner:
         self._source = identity.outline(self._files, reader) | {"revision": revision}
 
         self._steps = _Steps(are_local=False, has_python=False)
-        self._memo: dict[Any, Any] = {(task.source, "listing"): listing}
+        self._compiled: CompiledSplit | None = None
         if listing:
-            request = ReadRequest(split, seed=settings.seed, task=task.name)
-            self._steps = _examine(task, request.hosted(memo=self._memo))
+            self._compiled = CompiledSplit(task, split, listing, settings.seed)
+            self._steps = _examine(self._compiled)
         units = None
-        if listing and self._steps.are_local and task.source._file_patterns(split):
+        if listing and self._steps.are_local and task.source._reads_files_apart(split):
             units = _units(listing)
         if units and listing and listing.options:
             reader = listing.options
@@ -313,7 +313,7 @@ class _Planner:
         max_skipped_share = self._listing.max_skipped_share if self._listing else 1.0
         has_python = self._steps.has_python
         return SplitPlan(
-            self._recipe, self._source, has_python, max_skipped_share, groups, self._memo
+            self._recipe, self._source, has_python, max_skipped_share, groups, self._compiled
         )
 
     def plan(self, old: Ledger | None, is_whole: Callable[[Receipt], bool]) -> SplitPlan:

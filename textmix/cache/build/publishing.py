@@ -17,8 +17,7 @@ from textmix.cache.format.manifest import Manifest, Split
 from textmix.core.errors import TextmixError
 from textmix.core.steps import describe
 from textmix.definitions import TaskDefinition
-from textmix.readers import splits
-from textmix.readers.chunks import Listing
+from textmix.readers import chunked
 
 
 @contextlib.contextmanager
@@ -49,8 +48,8 @@ def _split(name: str, plan: planning.SplitPlan, split_ledger: Ledger) -> Split:
             "the same fields in every run."
         )
 
-    allowance = Listing({}, (), max_skipped_share=plan.max_skipped_share)
-    splits.check_skips(allowance, counts.records, counts.stats.get("malformed", 0), ended=True)
+    malformed = counts.stats.get("malformed", 0)
+    chunked.check_skips(plan.max_skipped_share, counts.records, malformed, ended=True)
     return Split(
         receipts[0].spec,
         [shard for receipt in receipts for shard in receipt.shards],
@@ -113,13 +112,13 @@ class TaskBuild:
     def forget(self) -> None:
         """Frees the source's listings, which may take hundreds of megabytes."""
         for plan in self.plans.values():
-            plan.memo = {}
+            plan.compiled = None
 
     def runner(self, lanes: int) -> jobs.Runner:
         """Returns a runner for this process, which takes over what the plan has not forgotten."""
-        memos = {split: plan.memo for split, plan in self.plans.items()}
+        compiled = {split: plan.compiled for split, plan in self.plans.items()}
         self.forget()
-        return jobs.Runner(self.task, self.listed, lanes, memos, self._watcher)
+        return jobs.Runner(self.task, self.listed, lanes, compiled, self._watcher)
 
     def receipts(self, wanted: Sequence[Job]) -> dict[str, Receipt]:
         """Returns the receipt of each of these jobs that is done, by its key."""

@@ -175,7 +175,7 @@ def cache_task(
       module_import: The modules that a Beam worker must import to find the task.
     """
     task = providers.find(name)
-    if not hasattr(task, "source"):
+    if not isinstance(task, TaskDefinition):
         raise TextmixError(f"{task.name!r} is a mixture. Cache each of get_subtasks(mixture).")
     if not task.supports_caching:
         cached.require_folder(task)

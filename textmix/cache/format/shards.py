@@ -16,9 +16,9 @@ import pyarrow as pa
 from textmix import files
 from textmix.cache.format import layout
 from textmix.cache.format.manifest import Shard
-from textmix.cache.read.chunk_cache import Lazy
 from textmix.core import columns
 from textmix.core.errors import TextmixError
+from textmix.core.once import Lazy
 
 # A remote file, or a buffer with a number for each row, is fetched whole up to this size, and kept,
 # because the neighbouring rows will need it too.

@@ -16,34 +16,17 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from textmix.core.compiled import compiled
-
-T = TypeVar("T")
+from textmix.core.once import Lazy
 
 _REQUESTS = 32  # How many a process has under way at once.
 # Linux lets a process have 65,530 mappings, so all its tasks together keep fewer shards than that.
 _MOST_MAPPED = 32_768
 _MAPPED: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-class Lazy(Generic[T]):
-    """A value that one thread makes when it is first needed. A failure is not remembered."""
-
-    def __init__(self, make: Callable[[], T]):
-        self._make = make
-        self._lock = threading.Lock()
-        self._value: T | None = None
-
-    def get(self) -> T:
-        if self._value is None:
-            with self._lock:
-                if self._value is None:
-                    self._value = self._make()
-        return self._value
 
 
 class Span(NamedTuple):

@@ -55,27 +55,32 @@ def _read_spans(source: shards.OpenShards | _StoredField, rows: range) -> list[S
     return spans
 
 
-class CachedDocuments:
-    """The documents of a cached split.
+def _stored_id_path(split: Split, id_field: str) -> tuple[str, ...] | None:
+    if split.weight is not None:  # It has format 3 or a later one, and so its own ids.
+        return None
+    return id_fields.path_in(specs.from_json(split.spec), id_field)
 
-    Attributes:
-      has_ids: Whether their ids are known.
-    """
+
+def has_ids(split: Split, id_field: str) -> bool:
+    """Returns whether the ids of a cached split's documents are known."""
+    return split.has_ids or _stored_id_path(split, id_field) is not None
+
+
+class CachedDocuments:
+    """The documents of a cached split."""
 
     def __init__(self, opened: shards.OpenShards, split: Split, id_field: str, holder: Holder):
         self._opened = opened
         self._field: _StoredField | None = None
-        if split.weight is None:  # It is older than format 3.
-            spec = specs.from_json(split.spec)
-            if path := id_fields.path_in(spec, id_field):
-                self._field = _StoredField(opened, spec, path)
-        self.has_ids = split.has_ids or self._field is not None
+        if path := _stored_id_path(split, id_field):
+            self._field = _StoredField(opened, specs.from_json(split.spec), path)
+        self._has_ids = has_ids(split, id_field)
         self._held = holder(("ids",), functools.partial(_read_spans, self._field or opened))
 
     def hashes(self, places: np.ndarray) -> np.ndarray:
         """Returns the hash of each example's id, or 0 if that is unknown."""
         rows = np.array(places, np.int64)
-        if not self.has_ids or not len(rows):
+        if not self._has_ids or not len(rows):
             return np.zeros(len(rows), np.int64)
         table, spans = self._held.find(rows)
         return _looked_up(table.numbers, spans, rows)

@@ -1,31 +1,36 @@
 """Reads a cached split: a stream of row numbers, and a step that fetches their examples."""
 
-import dataclasses
+from __future__ import annotations
+
+import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
 
 from textmix import files
-from textmix.cache import format1
 from textmix.cache.format import layout, shards
 from textmix.cache.format.manifest import Split
-from textmix.cache.read import gathering, tokens
+from textmix.cache.read import documents, gathering, tokens
 from textmix.cache.read.additions import Subset
-from textmix.cache.read.chunk_cache import HeldRows, Lazy, Span, Units
-from textmix.cache.read.documents import CachedDocuments
+from textmix.cache.read.chunk_cache import HeldRows, Span, Units
 from textmix.core import columns, dtypes, specs, streams
 from textmix.core.blocks import DOCUMENT, PLACE, Block
+from textmix.core.once import Lazy
+from textmix.core.projection import Projection
 from textmix.core.steps import Schema, Step
 from textmix.core.streams import State, Stream
-from textmix.order import windows as order
-from textmix.readers.plans import Plan
-from textmix.readers.requests import ReadRequest
+from textmix.formats import selection
+from textmix.order import defaults, kinds
+from textmix.order.orders import LaneOrder
+from textmix.readers.budgets import Budget
+from textmix.readers.epochs import TINY_ROWS
+from textmix.readers.splits import Epochs, OpenSplit
 from textmix.runtime import threads
 
-_TINY_ROWS = 512
+ReadSpans = Callable[[range], list[Span]]
 
 
 def _row_bytes(split: Split, spec: specs.Spec) -> float:
@@ -37,180 +42,202 @@ def _row_bytes(split: Split, spec: specs.Spec) -> float:
 
 
 def _read_fields(
-    opened: shards.OpenShards, kinds: Mapping[str, pa.DataType], rows: range
+    opened: shards.OpenShards, types: Mapping[str, pa.DataType], rows: range
 ) -> list[Span]:
     spans = []
-    for first, features in opened.columns(kinds, rows):
+    for first, features in opened.columns(types, rows):
         count = len(next(iter(features.values())))
         spans.append(Span(range(first, first + count), gathering.Part(first, features)))
     return spans
 
 
-class Reader:
-    """Reads one lane's rows, with the features in `spec`. The lanes of a host share what they read.
+class _SharedShards:
+    """What the lanes of a host have read of a split's shards, by the name of what they read."""
 
-    With a `subset`, it reads only those rows, in the order that a split of their size would have.
-
-    Attributes:
-      store: Serves the token features.
-      documents: Knows where each example is from.
-      row_bytes: About how large an example is.
-    """
-
-    def __init__(
-        self,
-        folder: str,
-        split: Split,
-        spec: specs.Spec,
-        request: ReadRequest,
-        id_field: str,
-        subset: Subset | None = None,
-    ):
+    def __init__(self, folder: str, split: Split):
+        self.opened = shards.OpenShards(folder, split.shards, split.edges)
+        self.is_remote = files.is_remote(folder)
         self._split = split
-        self._spec = spec
-        self._request = request
-        self._is_remote = files.is_remote(folder)
-        self._subset = subset
-        self._total = subset.size if subset else split.rows
-        part = split
-        if subset:
-            weight = split.bytes * subset.size // max(split.rows, 1)
-            part = dataclasses.replace(split, stats={"examples": subset.size}, weight=weight)
-        self._order = order.Order(part, request)
-        self.row_bytes = _row_bytes(split, spec)
-        self._opened = request.once(
-            (folder, id(split.shards), "shards"),
-            lambda: shards.OpenShards(folder, split.shards, split.edges),
-        )
+        self._mapped: dict[tuple[str, ...], HeldRows] = {}
+        self._fetched: dict[object, weakref.WeakValueDictionary[int, Lazy[list[Span]]]] = {}
 
-        kinds = shards.column_types(specs.empty(spec).type)
-        self._token_kinds = {key: kinds[key] for key in kinds if layout.is_token_type(kinds[key])}
-        # Where rows are fetched by the chunk, a draw must not run far ahead of the reading.
-        is_mapped = not self._is_remote and len(self._token_kinds) == len(kinds)
-        self._draw_rows = streams.block_rows(
-            request.block_share, 1 if is_mapped else self.row_bytes
-        )
-
-        holder = self._held_chunks if self._is_remote else self._held_shards
-        self.documents = CachedDocuments(self._opened, split, id_field, holder)
-        self.store = tokens.CachedTokens(
-            self._opened,
-            self._token_kinds,
-            split.id_ranges,
-            holder,
-            self._is_remote,
-            self.documents,
-        )
-
-        field_kinds = {key: kinds[key] for key in kinds if key not in self._token_kinds}
-        self._fields: HeldRows | None = None
-        if field_kinds:
-            read = functools.partial(_read_fields, self._opened, field_kinds)
-            self._fields = self._held_chunks(("fields", *field_kinds), read)
-
-    def _held_shards(self, name: tuple[str, ...], read: Callable[[range], list[Span]]) -> HeldRows:
-        """Returns what maps whole shards, for all the lanes of this host."""
-
-        def make() -> HeldRows:
+    def mapped(self, name: tuple[str, ...], read: ReadSpans) -> HeldRows:
+        """Returns what maps whole shards, for all lanes."""
+        if name not in self._mapped:
             units = Units(self._split.edges)
             capacity = len(self._split.shards)
-            return HeldRows(units, read, capacity, weakref.WeakValueDictionary(), is_remote=False)
+            held = HeldRows(units, read, capacity, weakref.WeakValueDictionary(), is_remote=False)
+            self._mapped.setdefault(name, held)
+        return self._mapped[name]
 
-        return self._request.once((self._opened, name), make)
+    def fetched(
+        self, name: tuple[str, ...], read: ReadSpans, run_rows: int, capacity: int
+    ) -> HeldRows:
+        """Returns what holds so many runs of rows for one lane."""
+        of_all_lanes = self._fetched.setdefault((name, run_rows), weakref.WeakValueDictionary())
+        units = Units(self._split.edges, run_rows)
+        return HeldRows(units, read, capacity, of_all_lanes, self.is_remote)
 
-    def _held_chunks(self, name: tuple[str, ...], read: Callable[[range], list[Span]]) -> HeldRows:
-        """Returns what holds the chunks of this lane's window, and of the next."""
-        chunk_rows = self._order.chunk_rows
-        capacity = (4 if self._subset else 2) * self._order.window_chunks
-        if self._request.order_version == 1:  # It draws from gigabytes at a time.
-            stored_row_bytes = max(self._split.bytes // max(self._split.rows, 1), 1)
-            chunk_rows = max(1, order.WHOLE_CHUNK_BYTES // stored_row_bytes)
-            capacity = 3 * format1.GROUP_BYTES // (2 * chunk_rows * stored_row_bytes)
 
-        # Rows are fetched some blocks behind the stream that announces their chunks.
-        rows_behind = 4 * (threads.lookahead(self._request.load) + 2) * self._draw_rows
-        capacity += 2 + rows_behind // chunk_rows
-        shared: weakref.WeakValueDictionary[int, Lazy[list[Span]]]
-        shared = self._request.once((self._opened, name, chunk_rows), weakref.WeakValueDictionary)
-        units = Units(self._split.edges, chunk_rows)
-        return HeldRows(units, read, capacity, shared, self._is_remote)
+class CachedRows(OpenSplit):
+    """The examples of a cached split.
 
-    def _in_split(self, rows: np.ndarray) -> np.ndarray:
-        return self._subset.rows(rows) if self._subset else rows
+    With a `subset`, it has only those rows, in the order that a split of their size would have.
 
-    def _announce(self, due: np.ndarray) -> None:
-        if self._subset:  # Its chunks mostly lie across two of the split's.
-            size = self._order.chunk_rows
-            ends = np.stack([due * size, np.minimum(due * size + size, self._total) - 1], 1)
-            due = self._subset.rows(ends.ravel()) // size
-        chunks = due.tolist()
-        lengths_only = self._request.wanted.lengths_only
-        if self._is_remote:
-            self.store.read_ahead(chunks, lengths_only)
-        if self._fields and not lengths_only:
-            self._fields.read_ahead(chunks)
+    Attributes:
+      read_spec: The features that are read. The others are left empty.
+      names_documents: Whether each example gets its `DOCUMENT`.
+    """
 
-    def _rows(self, epoch: int, state: State) -> Iterator[tuple[np.ndarray, State]]:
-        request = self._request
-        if request.order_version == 1:
-            seed = request.order_seed("cache", epoch) if request.shuffle else None
-            step = streams.block_rows(request.block_share)
-            yield from format1.Order(self._split.shards, request.shard).rows(seed, state or 0, step)
-            return
-        for draw in self._order.draws(epoch, state, self._draw_rows):
-            if len(draw.due):
-                self._announce(draw.due)
-            yield self._in_split(draw.rows), draw.state
+    is_indexed = True
 
-    def row_epochs(self, epoch: int) -> Plan:
-        """Returns the plan of an epoch whose examples are the numbers of rows."""
-        request = self._request
-        total = self._total
-        key_seed = request.key_seed("cache", epoch)
+    def __init__(
+        self, folder: str, name: str, split: Split, id_field: str, subset: Subset | None = None
+    ):
+        self.name = name
+        self.split = split
+        self.id_field = id_field
+        self.subset = subset
+        self.shards = _SharedShards(folder, split)
+        self.schema = Schema(specs.from_json(split.spec))
+        self.read_spec = self.schema.spec
+        self.has_ids = documents.has_ids(split, id_field)
+        self.names_documents = False
 
-        def block(rows: np.ndarray) -> Block:
-            return Block.placed(columns.from_numpy(rows), request.index, key_seed, rows)
+    def projected(self, projection: Projection, keeps_neighbours: bool = False) -> CachedRows:
+        spec = self.schema.spec
+        if not isinstance(spec, Mapping):
+            return self
+        projection = projection.from_columns(spec)
+        needed = {path[0] for path in projection.read | projection.kept}
 
-        def stream(state: State) -> Stream:
-            for rows, after in self._rows(epoch, state):
-                yield block(rows), after
+        rows = copy.copy(self)
+        rows.read_spec = {
+            key: spec[key] for key in spec if key in needed or not _can_be_blank(spec[key])
+        }
+        return rows
 
-        is_old = request.order_version == 1
-        is_tiny = not is_old and total <= _TINY_ROWS and self._order.is_small
-        return request.plan(
-            stream,
-            Schema(specs.dense([], dtypes.int64)),
-            locate=lambda _, row: self.documents.locate(int(row)),
-            epochs_identical=lambda: is_old,
-            dealt=not is_old,
-            all_records=(lambda: block(self._in_split(np.arange(total)))) if is_tiny else None,
+    def with_ids(self, id_field: str) -> CachedRows:
+        rows = copy.copy(self)
+        rows.names_documents = True
+        return rows
+
+    def epochs(self, lane: LaneOrder, budget: Budget) -> Epochs:
+        return _CachedEpochs(self, lane, budget)
+
+    def sample(self, task: str) -> Epochs:
+        every_row = copy.copy(self)
+        every_row.subset = None
+        return _CachedEpochs(every_row, defaults.one_pass(task), Budget(), reads_ahead=False)
+
+
+def _can_be_blank(spec: specs.Spec) -> bool:
+    return all(map(specs.is_dense, specs.tensors(spec)))
+
+
+class _CachedEpochs(Epochs):
+    """One lane's row numbers. It holds the runs of its window, if those must be fetched."""
+
+    is_shuffled = True
+
+    def __init__(self, rows: CachedRows, lane: LaneOrder, budget: Budget, reads_ahead: bool = True):
+        super().__init__(rows.name, Schema(specs.dense([], dtypes.int64)), lane, budget)
+        self._rows = rows
+        self._reads_ahead = reads_ahead
+        split = rows.split
+
+        self._count = split.rows
+        size = split.bytes
+        if rows.subset:
+            self._count = rows.subset.size
+            size = split.bytes * self._count // max(split.rows, 1)
+        self._order = kinds.row_order(lane, self._count, size, self._shard_sizes)
+        self.is_dealt = self._order.is_dealt
+        if self._order.is_small and self._count <= TINY_ROWS:
+            self.all_records = self._all_rows
+
+        types = shards.column_types(specs.empty(rows.read_spec).type)
+        self._token_types = {key: types[key] for key in types if layout.is_token_type(types[key])}
+        field_types = {key: types[key] for key in types if key not in self._token_types}
+
+        # Where rows are fetched by the run, a draw must not be far ahead of the reading.
+        self.row_bytes = _row_bytes(split, rows.read_spec)
+        is_remote = rows.shards.is_remote
+        is_mapped = not is_remote and not field_types
+        self._draw_rows = streams.block_rows(budget.block_share, 1 if is_mapped else self.row_bytes)
+
+        opened = rows.shards.opened
+        holder = self._held_runs if is_remote else rows.shards.mapped
+        self._documents = documents.CachedDocuments(opened, split, rows.id_field, holder)
+        self._tokens = tokens.CachedTokens(
+            opened, self._token_types, split.id_ranges, holder, is_remote, self._documents
         )
 
-    def sample(self) -> Plan:
-        """Returns the numbers of all the split's rows, in order, whatever the lane and the seed."""
-        request = self._request
-        total = self._split.rows
-        key_seed = request.key_seed("cache", 0)
+        self._fields: HeldRows | None = None
+        if field_types:
+            read = functools.partial(_read_fields, opened, field_types)
+            self._fields = self._held_runs(("fields", *field_types), read)
 
-        def stream(state: State) -> Stream:
-            for start in range(state or 0, total, _TINY_ROWS):
-                rows = np.arange(start, min(start + _TINY_ROWS, total))
-                yield Block.placed(columns.from_numpy(rows), 0, key_seed, rows), start + len(rows)
+        self.store = self._tokens
+        self.locate = self._documents.locate
+        self.fetch = Step("read the cache", rows.schema, self._fetched)
 
-        return dataclasses.replace(self.row_epochs(0), start=stream)
+    def _shard_sizes(self) -> list[tuple[int, int]]:
+        return [(shard.rows, shard.bytes) for shard in self._rows.split.shards]
 
-    def _fetch(self, block: Block) -> Block:
+    def _held_runs(self, name: tuple[str, ...], read: ReadSpans) -> HeldRows:
+        """Returns what holds the runs of this lane's window, and of the next."""
+        run_rows = self._order.run_rows
+        windows = 4 if self._rows.subset else 2
+        # Rows are fetched some blocks behind the stream that announces their runs.
+        rows_behind = 4 * (threads.lookahead(self.budget.load) + 2) * self._draw_rows
+        capacity = windows * self._order.window_runs + 2 + rows_behind // run_rows
+        return self._rows.shards.fetched(name, read, run_rows, capacity)
+
+    def _announce(self, due: np.ndarray) -> None:
+        """Starts to fetch some runs."""
+        if subset := self._rows.subset:  # Its runs mostly lie across two of the split's.
+            size = self._order.run_rows
+            firsts = due * size
+            lasts = np.minimum(firsts + size, self._count) - 1
+            due = subset.rows(np.stack([firsts, lasts], 1).ravel()) // size
+
+        runs = due.tolist()
+        if self._tokens.is_remote:
+            self._tokens.read_ahead(runs, self.budget.lengths_only)
+        if self._fields and not self.budget.lengths_only:
+            self._fields.read_ahead(runs)
+
+    def _block(self, numbers: np.ndarray, epoch: int) -> Block:
+        rows = self._rows.subset.rows(numbers) if self._rows.subset else numbers
+        return Block.placed(columns.from_numpy(rows), self.lane.key_seed("cache", epoch), rows)
+
+    def _all_rows(self) -> Block:
+        return self._block(np.arange(self._count), epoch=1)
+
+    def may_be_tiny(self) -> bool:
+        return not self.is_dealt
+
+    def open(self, epoch: int, state: State) -> Stream:
+        for draw in self._order.draws(epoch, state, self._draw_rows):
+            if len(draw.due) and self._reads_ahead:
+                self._announce(draw.due)
+            yield self._block(draw.rows, epoch), draw.state
+
+    def _fetched(self, block: Block) -> Block:
         rows = block.meta[:, PLACE].copy()
-        features = {key: self.store.column(key, rows) for key in self._token_kinds}
+        features = {key: self._tokens.column(key, rows) for key in self._token_types}
         if self._fields:
             table, spans = self._fields.find(rows)
             used = np.flatnonzero(np.bincount(spans))
             features |= gathering.gather(table.contents[used].tolist(), rows)
-        if self._request.wanted.ids:
-            block.meta[:, DOCUMENT] = self.documents.hashes(rows)
-        if specs.is_leaf(self._spec):
-            return block.with_data(features["value"])
-        return block.with_features(features)
+        if self._rows.names_documents:
+            block.meta[:, DOCUMENT] = self._documents.hashes(rows)
 
-    def step(self) -> Step:
-        return Step("read the cache", Schema(self._spec), self._fetch)
+        spec = self._rows.schema.spec
+        if specs.is_leaf(spec):
+            return block.with_data(features["value"])
+        if isinstance(spec, Mapping):
+            for key in spec.keys() - features.keys():
+                features[key] = selection.with_blanks(None, spec[key], len(block))
+        return block.with_features(features)

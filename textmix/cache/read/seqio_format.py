@@ -1,19 +1,20 @@
 """Reads the caches that SeqIO writes: TFRecord files beside JSON descriptions."""
 
-import dataclasses
+import copy
 import glob
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from textmix import files
 from textmix.cache import identity
+from textmix.cache.read.stored_split import StoredSplit
 from textmix.core.errors import TextmixError
 from textmix.core.steps import Schema, Step
 from textmix.definitions import TaskDefinition
-from textmix.preprocessors.pipeline import Pipeline
-from textmix.readers.requests import ReadRequest
+from textmix.readers.splits import OpenSplit
 from textmix.sources.records import ProtoDataSource, TFExampleDataSource
 from textmix.tfdata import mapping
 from textmix.tfdata.tfexample import tfexample_ragged_length_key
@@ -30,15 +31,12 @@ def _stored(dtype: tf.DType) -> tf.DType:
     return dtype if dtype == tf.string else tf.float32 if dtype.is_floating else tf.int64
 
 
-class SeqioSplit:
+class SeqioSplit(StoredSplit):
     """A split of such a cache: it has no fingerprint, so it is never judged stale."""
-
-    version = None
 
     def __init__(self, folder: str, split: str):
         info = _json(folder, f"info.{split}.json")
-        self.stats: dict[str, int] = _json(folder, f"stats.{split}.json")
-        self.rows = self.stats["examples"]
+        self._stats: dict[str, int] = _json(folder, f"stats.{split}.json")
         count, features = info.get("num_shards", 0), info.get("features", {})
         self._specs = {k: tf.TensorSpec(f["shape"], f["dtype"]) for k, f in features.items()}
         paths = [
@@ -61,6 +59,14 @@ class SeqioSplit:
                 tf.io.FixedLenFeature(spec.shape, kind) if fixed else tf.io.RaggedFeature(kind)
             )
         self.source = TFExampleDataSource({split: paths}, described)
+
+    @property
+    def version(self) -> None:
+        return None
+
+    @property
+    def stats(self) -> Mapping[str, int]:
+        return self._stats
 
     def _extra_keys(self, paths: list[str]) -> list[str]:
         """Returns the keys under which the first record holds shapes and row lengths."""
@@ -97,14 +103,13 @@ class SeqioSplit:
 
         return mapping.map_step(restore, schema, batched=flat)
 
-    def judge(self, task: TaskDefinition) -> None:
-        """Its shards were checked when it was opened, and nothing else can be."""
-
-    def identity(self, order_version: int) -> str:
+    def identity(self, is_format1: bool = False) -> str:
         return identity.sampled_digest(self.source, self.source.splits[0])
 
-    def pipeline(self, task: TaskDefinition, request: ReadRequest) -> Pipeline:
-        records = Pipeline.of(self.source._epochs, request.wanting(ids=None))
-        # The places of its records are those in the cache, and say nothing of the documents.
-        records = dataclasses.replace(records, has_ids=False)
-        return records.then(self.restore_step(records.schema))
+    def open(self, task: TaskDefinition) -> OpenSplit:
+        records = copy.copy(self.source._open_split(self.source.splits[0]))
+        records.has_ids = False  # The places of its records say nothing of the documents.
+        return records
+
+    def first_steps(self, schema: Schema) -> list[Step]:
+        return [self.restore_step(schema)]

@@ -1,4 +1,6 @@
-"""Finds a task's cache, judges whether it is fresh, and starts a pipeline from it."""
+"""Finds a task's cache, and judges whether it is fresh."""
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
@@ -6,25 +8,21 @@ import glob
 import importlib
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from absl import logging
 
 from textmix import files, fingerprints
-from textmix.cache import directories, format1, staleness
+from textmix.cache import directories, staleness
 from textmix.cache.format import integrity, manifest, versions
 from textmix.cache.read import additions, fetching
+from textmix.cache.read.stored_split import StoredSplit
 from textmix.core import specs
-from textmix.core.errors import TextmixError, choices
-from textmix.core.functions import unwrapped
-from textmix.definitions import TaskDefinition
-from textmix.order import windows as order
-from textmix.preprocessors import eos
-from textmix.preprocessors.pipeline import Pipeline
-from textmix.readers.requests import Pin, ReadRequest
+from textmix.core.errors import TextmixError, choices, task_label
+from textmix.definitions import Provider, TaskDefinition
+from textmix.order import format1, windows
+from textmix.readers.splits import OpenSplit
 
-# Steps that read nothing of the output features but their lengths, and no other feature.
-_BY_LENGTH = (eos.append_eos, eos.append_eos_after_trim)
 _TEMPLATES = ("template", "preprocess_tensorflow_examples")
 _ROUNDED = (
     "%sthe cache in %s is from a version whose templates rounded floats to 6 digits, as in "
@@ -38,6 +36,20 @@ class Stale(TextmixError):
 
 class MissingVersion(TextmixError):
     """A cache lacks the version that was asked for."""
+
+
+class CacheVersion(NamedTuple):
+    """A version of a task's cache that a run reads. By default, it is the newest.
+
+    Attributes:
+      name: Its name. An earlier textmix saved none.
+      identity: A digest of its examples, by which it is found if no version has that name.
+      since: If only the examples that it added are to be read, the version before it.
+    """
+
+    name: str | None = None
+    identity: str | None = None
+    since: CacheVersion | None = None
 
 
 def _search(task: TaskDefinition) -> tuple[str, bool] | None:
@@ -75,14 +87,21 @@ def _seqio_splits(folder: str) -> list[str]:
     return [path.rpartition("/")[2][len("info.") : -len(".json")] for path in found]
 
 
-def splits_of(task: Any) -> list[str]:
-    if (folder := getattr(task, "cache_dir", None)) is None:
+def splits_of(task: Provider) -> list[str]:
+    folder = task.cache_dir if isinstance(task, TaskDefinition) else None
+    if folder is None:
         return []
     return list(manifest.read(folder).splits) if _is_ours(folder) else _seqio_splits(folder)
 
 
+def has_split(task: Provider, split: str, use_cached: bool) -> bool:
+    if use_cached and split in splits_of(task):
+        return True  # The source need not be reachable.
+    return split in task.splits
+
+
 @dataclasses.dataclass(frozen=True)
-class CachedSplit:
+class CachedSplit(StoredSplit):
     """A split of one version of a cache.
 
     Attributes:
@@ -115,10 +134,10 @@ class CachedSplit:
     def stats(self) -> Mapping[str, int]:
         return self.split.stats
 
-    def identity(self, order_version: int) -> str:
+    def identity(self, is_format1: bool = False) -> str:
         """Returns a digest of the content, and of the sizes from which its order follows."""
-        layout: Any = order.rough_row_bytes(self.split)
-        if order_version == 1:
+        layout: Any = windows.rough_row_bytes(self.split.rows, self.split.bytes)
+        if is_format1:
             sizes = [[shard.rows, shard.bytes] for shard in self.split.shards]
             layout = sizes if self.split.bytes > format1.GROUP_BYTES else None
         counts = {key: count for key, count in self.stats.items() if not key.endswith("_chars")}
@@ -135,7 +154,7 @@ class CachedSplit:
         Without `source`, the source and the files that steps read may have changed, as they may
         for a run that is under way. Without `steps`, so may the steps.
         """
-        label = _label(task, self.name)
+        label = task_label(task.name, self.name)
         problems = []
         if steps and not self.allow_stale:
             problems += staleness.step_changes(task, self.cache)
@@ -151,39 +170,12 @@ class CachedSplit:
         if self.cache.format_version == 1 and _may_hold_rounded_numbers(task, self):
             logging.warning(_ROUNDED, label, self.folder)
 
-    def added_since(self, task: TaskDefinition, old: "CachedSplit") -> additions.Additions:
+    def added_since(self, task: TaskDefinition, old: CachedSplit) -> additions.Additions:
         return additions.between(task, self.folder, old.cache, self.cache, self.name)
 
-    def pipeline(self, task: TaskDefinition, request: ReadRequest) -> Pipeline:
-        """Returns a pipeline whose source gives row numbers, and whose one step fetches them."""
-        spec = self._needed(task, request)
+    def open(self, task: TaskDefinition) -> OpenSplit:
         subset = None if self.only is None else additions.Subset(self.only.ranges)
-        reader = fetching.Reader(self.folder, self.split, spec, request, task.id_field, subset)
-        step = reader.step()
-        return Pipeline(
-            reader.row_epochs,
-            step.schema,
-            (step,),
-            shuffled=True,
-            row_bytes=reader.row_bytes,
-            store=reader.store,
-            has_ids=reader.documents.has_ids,
-            sample=reader.sample,
-        )
-
-    def _needed(self, task: TaskDefinition, request: ReadRequest) -> specs.Spec:
-        """Returns the spec of the stored features that the request or a later step may use."""
-        spec = specs.from_json(self.split.spec)
-        keep = request.wanted.keep
-        if keep is None or not isinstance(spec, Mapping):
-            return spec
-        if any(unwrapped(step.function) not in _BY_LENGTH for step in task._steps(False, None)):
-            return spec
-        return {key: spec[key] for key in spec if key in task.output_features or key in keep}
-
-
-def _label(task: TaskDefinition, split: str) -> str:
-    return f"Task {task.name!r}, split {split!r}: "
+        return fetching.CachedRows(self.folder, self.name, self.split, task.id_field, subset)
 
 
 def _may_hold_rounded_numbers(task: TaskDefinition, cached: CachedSplit) -> bool:
@@ -202,8 +194,8 @@ def _may_hold_rounded_numbers(task: TaskDefinition, cached: CachedSplit) -> bool
 
 def open_split(
     task: TaskDefinition, split: str, *, version: str | None = None, judge: bool = True
-) -> Any:
-    """Returns a `CachedSplit`, or a `SeqioSplit`. It opens no shard.
+) -> StoredSplit:
+    """Returns a split of a task's cache. It opens no shard.
 
     Args:
       task, split: What to open.
@@ -216,14 +208,14 @@ def open_split(
         cache = versions.named(folder, version)
         if cache is None:
             raise MissingVersion(
-                f"{_label(task, split)}the cache in {folder} lacks the version {version}. It was "
-                "pruned, or this is another cache."
+                f"{task_label(task.name, split)}the cache in {folder} lacks the version "
+                f"{version}. It was pruned, or this is another cache."
             )
 
     known = list(cache.splits) if cache else _seqio_splits(folder)
     if split not in known:
         hint = choices(split, known, "cached splits")
-        raise Stale(f"{_label(task, split)}the cache in {folder} lacks this split. {hint}")
+        raise Stale(f"{task_label(task.name, split)}the cache in {folder} lacks this split. {hint}")
     if cache is None:
         # Reading a cache that SeqIO wrote needs TensorFlow.
         return importlib.import_module("textmix.cache.read.seqio_format").SeqioSplit(folder, split)
@@ -233,41 +225,51 @@ def open_split(
     return cached
 
 
-def open_pinned(task: TaskDefinition, split: str, pin: Pin, order_version: int) -> Any:
+def open_version(
+    task: TaskDefinition, split: str, version: CacheVersion, is_format1: bool
+) -> StoredSplit:
     """Like `open_split`, for the version that a run has read. It is not judged.
 
     The same examples may be in a version with another name, if the cache was built again elsewhere.
+    `is_format1` says whether the version's identity is that under the order of format 1.
     """
+    opened = _find_version(task, split, version, is_format1)
+    if version.since is None or not isinstance(opened, CachedSplit):
+        return opened
+
+    try:
+        earlier = _find_version(task, split, version.since, is_format1)
+    except MissingVersion:
+        earlier = _find_version(task, split, version.since, is_format1=True)
+    assert isinstance(earlier, CachedSplit)
+    return dataclasses.replace(opened, only=opened.added_since(task, earlier))
+
+
+def _find_version(
+    task: TaskDefinition, split: str, version: CacheVersion, is_format1: bool
+) -> StoredSplit:
     with contextlib.suppress(MissingVersion):
-        opened = open_split(task, split, version=pin.version, judge=False)
-        if pin.version or opened.version is None or pin.identity is None:
-            return _since(task, opened, pin, order_version)
+        named = open_split(task, split, version=version.name, judge=False)
+        if version.name or named.version is None or version.identity is None:
+            return named
 
     folder, allow_stale = require_folder(task)
     for cache in versions.every(folder):
         opened = CachedSplit(folder, cache, split, allow_stale)
-        if split in cache.splits and pin.identity in (None, opened.identity(order_version)):
-            return _since(task, opened, pin, order_version)
+        if split in cache.splits and version.identity in (None, opened.identity(is_format1)):
+            return opened
     raise MissingVersion(
-        f"{_label(task, split)}the data of {task.name} changed: the cache in {folder} lacks the "
-        f"version {pin.version or 'of this state'}, which this run read. It was pruned, or this is "
-        "another cache. Put that version back, or add the task under a new name."
+        f"{task_label(task.name, split)}the data of {task.name} changed: the cache in {folder} "
+        f"lacks the version {version.name or 'of this state'}, which this run read. It was pruned, "
+        "or this is another cache. Put that version back, or add the task under a new name."
     )
 
 
-def _since(task: TaskDefinition, opened: Any, pin: Pin, order_version: int) -> Any:
-    if pin.since is None:
-        return opened
-    try:
-        earlier = open_pinned(task, opened.name, pin.since, order_version)
-    except MissingVersion:  # Its identity is that under the order of a state of format 1.
-        earlier = open_pinned(task, opened.name, pin.since, 1)
-    return dataclasses.replace(opened, only=opened.added_since(task, earlier))
-
-
-def fresh_stats(task: Any, split: str) -> Mapping[str, int] | None:
+def fresh_stats(task: Provider, split: str) -> Mapping[str, int] | None:
     """Returns the statistics of a task's cache, unless it has none or that is stale."""
+    if not isinstance(task, TaskDefinition) or not task.cache_dir:
+        return None
     try:
-        return open_split(task, split).stats if getattr(task, "cache_dir", None) else None
+        return open_split(task, split).stats
     except Stale:
         return None

@@ -165,6 +165,7 @@ class CachedTokens:
         is_remote: bool,
         documents: CachedDocuments,
     ):
+        self.keys: Sequence[str] = [key for key in kinds if kinds[key].value_type == pa.int32()]
         self.is_remote = is_remote
         self._documents = documents
         self._opened = opened

@@ -1,16 +1,4 @@
-"""Turns states of formats 1 and 2 into format 3. No other module knows their layout.
-
-Those formats nested one state in another, once for each stream between a task and a batch:
-
-    a cursor on a stream    [the stream's state before a block, the examples taken since]
-    packing or padding      [a cursor, a number]
-    a mixture               [the amount given, a window, [[a cursor, credit, live] for each member]]
-    a task in a Loader      [the number of its next example, its state], from format 2 on
-
-Only the tasks' own states still mean something. A `Loader` of format 2 also noted which examples
-each task had given, and continues exactly from those. Every other state goes back to the start of
-the blocks that it was in, so it repeats some examples and loses none.
-"""
+"""Reads the states that a `Loader` saved in formats 1 and 2."""
 
 import base64
 import copy
@@ -22,21 +10,14 @@ import numpy as np
 from absl import logging
 
 from textmix import fingerprints
-from textmix.core import specs
-from textmix.core.blocks import Block
 from textmix.core.errors import TextmixError
-from textmix.core.steps import StreamTransform
-from textmix.core.streams import Opener, State, Stream
-from textmix.readers.plans import Plan
+from textmix.engine.engine import Engine
+from textmix.migrations import format3
+from textmix.migrations.nested_states import GOES_BACK, before, rewound
 from textmix.readers.queues import Progress
 from textmix.readers.reader import Bookmark
 from textmix.schedule import states
-from textmix.schedule.mixing import NOBODY
-from textmix.schedule.options import splits
 from textmix.schedule.states import LaneState
-from textmix.schedule.tree import Node
-
-Recipe = Any  # A `converters.recipes.Recipe`, which calls this module.
 
 # The defaults of those releases. They go on, so that a half-trained model's inputs do not change.
 OLD_DEFAULTS = {"bos_id": 0, "overflow": "truncate"}
@@ -45,103 +26,6 @@ _COUNT_NAMES = (
     *("filled", "room", "rows", "without_loss"),
 )
 _TASK_KEYS = ("data of ", "preprocessors of ", "features of ", "lengths of ", "fields of ")
-_GOES_BACK = (
-    "%sthis state is from an earlier textmix. %s about one mixing and packing window back, so "
-    "some examples come again. None is lost."
-)
-
-
-def _before(cursor: State) -> State:
-    return cursor[0] if cursor else None
-
-
-def _unnumbered(state: State) -> State:
-    is_numbered = isinstance(state, list) and len(state) == 2 and type(state[0]) is int
-    return state[1] if is_numbered else state
-
-
-def _at_last_snapshot(state: State) -> State:
-    """Takes the state of a user's dataset back to where its own streams' states were saved."""
-    if not state or len(state) != 2:  # The dataset is a mixture's own, with nothing added.
-        return state
-    _, saved_at, snapshot = _before(state[0]) or (0, 0, None)
-    return [[[saved_at, saved_at, snapshot], 0], state[1]]
-
-
-def _task_progress(recipe: Recipe, queue: int, cursor: State) -> Progress:
-    feed = recipe.feeds[queue]
-    state = _unnumbered(_before(cursor))
-    if feed.holds_schedule:
-        return Progress(Bookmark(_at_last_snapshot(state)))
-
-    packing = recipe.layout.packing
-    counted_examples = not feed.is_revised and not (packing and splits(packing))
-    return Progress(Bookmark(state), cursor[1] if cursor and counted_examples else 0)
-
-
-def _descend(recipe: Recipe, node: Node, path: str, cursor: State, lane: LaneState) -> None:
-    """Enters into a lane's state what a cursor on a task or a mixture says."""
-    if node.queue != NOBODY:
-        progress = _task_progress(recipe, node.queue, cursor)
-        lane["tasks"][recipe.feeds[node.queue].name] = states.task_state(progress, {})
-        return
-    if not _before(cursor):
-        return
-
-    amount, _, saved_members = _before(cursor)
-    lane["given"][path] = int(amount)
-    lane["units"][path] = node.unit
-    mixed = {name for rates in node.stages.values() for name in rates}
-    members = [member for member in node.members if member.name in mixed]
-    for member, (member_cursor, *_) in zip(members, saved_members, strict=True):
-        _descend(recipe, member, f"{path}/{member.name}".lstrip("/"), member_cursor, lane)
-
-
-def _rewound(recipe: Recipe, state: State) -> LaneState:
-    """Returns the lane that goes on from the state of its old packer, or else of its mixer."""
-    cursor = [state, 0]
-    layout = recipe.layout
-    pads_others = layout.lays_out and any(step.name == "pad" for step in recipe.after)
-    for _ in range(bool(layout.room) + pads_others):
-        cursor = _before(_before(cursor))
-
-    root = recipe.root.members[0] if recipe.root.is_one_task else recipe.root
-    lane = states.blank()
-    _descend(recipe, root, "", cursor, lane)
-    return lane
-
-
-def lane_state(state: State, recipe: Recipe) -> LaneState:
-    """Returns the state of a recipe's stream, which may be None or of an earlier format."""
-    if isinstance(state, Mapping):
-        return dict(state)
-    if state is None:
-        return states.blank()
-    logging.warning(_GOES_BACK, recipe.label, "The rows start")
-    return _rewound(recipe, state)
-
-
-def unnumbering(opener: Opener) -> Opener:
-    """Lets a task's plan open the states that a `Loader` of format 2 left inside a snapshot."""
-    return lambda state: opener(_unnumbered(state))
-
-
-def continued_iterator(plan: Plan, version: int, state: State) -> Plan:
-    """Returns the plan that goes on from an iterator that `tf.train.Checkpoint` saved.
-
-    The plan's `start` must take `{"format": version, "within": state}`.
-    """
-    for stage in reversed([step for step in plan.steps if isinstance(step, StreamTransform)]):
-        cursor = state if stage.name == "batch" else _before(state)
-        state = _before(cursor)
-    marked = {"format": version, "within": state}
-
-    def start(later_state: State) -> Stream:
-        if later_state is None:  # An empty block has the later stages remember the state.
-            yield Block.of(specs.empty(plan.schema.spec)), marked
-        yield from plan.start(later_state or marked)
-
-    return dataclasses.replace(plan, start=start)
 
 
 def _exact_progress(position: Sequence[Any], counts: dict[str, int]) -> Progress:
@@ -172,15 +56,15 @@ def _exact_progress(position: Sequence[Any], counts: dict[str, int]) -> Progress
     return Progress(Bookmark(state, number), following, waiting, parts)
 
 
-def _loader_lane(old: Mapping[str, Any], recipe: Recipe, row_slots: int) -> LaneState:
+def _loader_lane(old: Mapping[str, Any], engine: Engine, row_slots: int) -> LaneState:
     counts = {
         name: dict(zip(_COUNT_NAMES, row, strict=False)) for name, row in old["counts"].items()
     }
     lane = states.blank()
     if "tasks" not in old:
-        lane["tasks"] = _rewound(recipe, _before(old["position"]))["tasks"]
+        lane["tasks"] = rewound(engine, before(old["position"]))["tasks"]
 
-    revised = {feed.name for feed in recipe.feeds if feed.is_revised}
+    revised = {leaf.name for leaf in engine.leaves if leaf.is_revised}
     for name, position in old.get("tasks", {}).items():
         if name in revised:
             progress = Progress(Bookmark(*position[:2]), position[1])
@@ -233,7 +117,7 @@ class OldSave:
       converter: The converter's arguments, if the state has them.
       declared: The mixture and the shapes.
       rates: Those of `set_rates`, if they hold.
-      order: The version of the order that its tasks follow.
+      since_format: That of the state in which its run began.
       orders: What fixes the order of each task. Format 1 has none, as they follow from the rates.
       fingerprints: Those of its tasks.
     """
@@ -265,7 +149,8 @@ class OldSave:
         )
         self.settings = {key: old[key] for key in fixed}
         self.converter = first.get("converter")
-        self.fingerprints = {key: old[key] for key in old if key.startswith(_TASK_KEYS)}
+        of_tasks = {key: old[key] for key in old if key.startswith(_TASK_KEYS)}
+        self.fingerprints = format3.task_fingerprints(of_tasks)
 
         mixtures = {
             key.removeprefix("rates of "): key for key in old if key.startswith("rates of ")
@@ -278,10 +163,10 @@ class OldSave:
             "exclude": {},
         }
 
-        self.order: int = first.get("order_version", 1)
+        self.since_format: int = first.get("order_version", 1)
         self.orders = {
-            name: {"seed": seed, "share": share, "buffer": buffer, "version": self.order}
-            for name, (seed, share, buffer) in first.get("orders", {}).items()
+            name: format3.order_of(self.since_format, self.settings, *saved_order)
+            for name, saved_order in first.get("orders", {}).items()
         }
 
         begun = [phase for phase in first.get("phases", ()) if phase["step"] <= self.step]
@@ -292,15 +177,15 @@ class OldSave:
         rows = (phase["definition"] or old)["batch_size"] // old["lanes"]
         self._row_slots = phase["row_slots"] + (self.step - phase["step"]) * rows
 
-    def lanes(self, recipe: Recipe) -> dict[int, LaneState]:
-        """Returns the state of each saved lane. The recipe is that of `declared`."""
+    def lanes(self, engine: Engine) -> dict[int, LaneState]:
+        """Returns the state of each saved lane. The engine is that of `declared`."""
         is_exact = all("tasks" in lane for lane in self._lanes.values())
-        going_back = [feed.name for feed in recipe.feeds if feed.is_revised or not is_exact]
+        going_back = [leaf.name for leaf in engine.leaves if leaf.is_revised or not is_exact]
         if going_back and self.step:
-            logging.warning(_GOES_BACK, recipe.label, f"The tasks {going_back} start")
+            logging.warning(GOES_BACK, engine.label, f"The tasks {going_back} start")
 
         migrated = {}
         for number, old in self._lanes.items():
-            migrated[number] = _loader_lane(old, recipe, self._row_slots)
+            migrated[number] = _loader_lane(old, engine, self._row_slots)
             migrated[number]["steered"] = self.rates is not None
         return migrated

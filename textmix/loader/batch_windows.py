@@ -1,4 +1,4 @@
-"""A stretch is this host's batches of some consecutive steps, made at once."""
+"""A batch window is this host's batches of some consecutive steps, made at once."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from textmix.loader.timelines import Mapper, Point, Timeline
 from textmix.schedule.lanes import Placed
 
 # These set the speed and the memory of a loader. They never change a result.
-FILLED_POSITIONS = 1 << 21  # A stretch fills about so many,
+FILLED_POSITIONS = 1 << 21  # A window fills about so many,
 _LANE_ROWS = 16  # or so many rows of each lane, as every lane has a fixed cost,
 _SCHEDULED_POSITIONS = 1 << 24  # but it schedules no more than this, other hosts' rows included.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Stretch:
+class BatchWindow:
     """Some steps within one phase.
 
     Attributes:
@@ -82,7 +82,7 @@ def _filled(
     timeline: Timeline, point: Point, shares: list[Share], count: int, has_task_ids: bool
 ) -> tuple[specs.Spec, list[np.ndarray]]:
     """Returns the spec and the arrays of so many rows. A row with no piece is padding."""
-    recipe = point.recipe
+    engine = point.engine
     is_real = np.zeros(count, bool)
     for share in shares:
         is_real[share.rows] = True
@@ -92,11 +92,11 @@ def _filled(
         ranks = np.cumsum(is_real) - 1
         compact = [share._replace(rows=ranks[share.rows]) for share in shares]
 
-    spec = dict(recipe.schema.spec)
-    arrays = specs.to_arrays(spec, recipe.fill(compact, real_count).data)
+    spec = dict(engine.schema.spec)
+    arrays = specs.to_arrays(spec, engine.fill(compact, real_count).data)
     converter = timeline.run.converter
     if real_count < count:
-        blanks = specs.to_arrays(spec, padding.padding_rows(recipe.schema, count).data)
+        blanks = specs.to_arrays(spec, padding.padding_rows(engine.schema, count).data)
         padded = [blank.copy() for blank in blanks]
         for rows, real_rows in zip(padded, arrays, strict=True):
             rows[is_real] = real_rows
@@ -108,7 +108,7 @@ def _filled(
 
     if has_task_ids:
         features = specs.nested(spec, iter(arrays))
-        features["task_ids"] = tracing.task_ids(recipe, shares, count, timeline.run.task_names)
+        features["task_ids"] = tracing.task_ids(engine, shares, count, timeline.run.task_names)
         spec["task_ids"] = specs.dense(features["task_ids"].shape[1:], np.int32)
         arrays = _leaves(features)
     return spec, arrays
@@ -120,11 +120,11 @@ def _leaves(value: Any) -> list[np.ndarray]:
     return [leaf for part in specs.children(value).values() for leaf in _leaves(part)]
 
 
-def _next_steps(previous: Stretch) -> int:
-    """Stretches start with one step, for a quick first batch, and then double."""
+def _next_steps(previous: BatchWindow) -> int:
+    """Windows start with one step, for a quick first batch, and then double."""
     point = previous.end
     run = previous.timeline.run
-    row_size = point.recipe.row_size or 1024
+    row_size = point.engine.row_size or 1024
     lane_rows = run.lane_rows(point.phase)
 
     filled = FILLED_POSITIONS // (len(run.own_rows(point.phase)) * row_size)
@@ -134,19 +134,19 @@ def _next_steps(previous: Stretch) -> int:
     return max(min(most, 2 * previous.steps, previous.timeline.steps_in_phase(point)), 1)
 
 
-def scheduled(previous: Stretch, mapper: Mapper) -> Stretch:
-    """Returns the stretch after another, with no batches yet."""
+def scheduled(previous: BatchWindow, mapper: Mapper) -> BatchWindow:
+    """Returns the window after another, with no batches yet."""
     timeline = previous.timeline
     start = previous.end
     placed, end = timeline.moved(start, _next_steps(previous), mapper)
     live_steps = max(end.last_rows - start.step, 0)
-    return Stretch(timeline, start, timeline.settled(end), placed, live_steps=live_steps)
+    return BatchWindow(timeline, start, timeline.settled(end), placed, live_steps=live_steps)
 
 
-def with_batches(stretch: Stretch, has_task_ids: bool) -> Stretch:
-    timeline = stretch.timeline
-    start = stretch.start
+def with_batches(window: BatchWindow, has_task_ids: bool) -> BatchWindow:
+    timeline = window.timeline
+    start = window.start
     rows = timeline.run.own_rows(start.phase)
-    shares = own_shares(timeline, start, stretch.placed, rows)
-    spec, arrays = _filled(timeline, start, shares, stretch.steps * len(rows), has_task_ids)
-    return dataclasses.replace(stretch, spec=spec, arrays=arrays)
+    shares = own_shares(timeline, start, window.placed, rows)
+    spec, arrays = _filled(timeline, start, shares, window.steps * len(rows), has_task_ids)
+    return dataclasses.replace(window, spec=spec, arrays=arrays)

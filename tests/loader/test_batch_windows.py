@@ -1,4 +1,4 @@
-"""The size of stretches and of blocks changes no result."""
+"""The size of windows and of blocks changes no result."""
 
 import itertools
 
@@ -8,7 +8,7 @@ import pytest
 import textmix
 from tests.loader.numbered import make, numbered_task, saved
 from textmix.core import streams
-from textmix.loader import stretches
+from textmix.loader import batch_windows
 
 
 def listed(loader, count=None):
@@ -26,10 +26,10 @@ def test_batches_counts_traces_and_states_depend_on_no_stretch_size(seed, monkey
     stop = int(random.integers(1, 12))
 
     def run(first_size, later_size):
-        monkeypatch.setattr(stretches, "FILLED_POSITIONS", first_size)
+        monkeypatch.setattr(batch_windows, "FILLED_POSITIONS", first_size)
         first = make("m", packing, num_epochs=1, seed=seed)
         found = [listed(first, stop), first.explain(stop - 1)]
-        monkeypatch.setattr(stretches, "FILLED_POSITIONS", later_size)
+        monkeypatch.setattr(batch_windows, "FILLED_POSITIONS", later_size)
         later = make("m", packing, num_epochs=1, seed=seed)
         later.set_state(saved(first))
         found += listed(later, 3)

@@ -1,0 +1,1 @@
+"""Builds caches: plans the jobs, runs them, and publishes a version."""
