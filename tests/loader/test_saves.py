@@ -163,7 +163,7 @@ def test_a_build_between_two_hosts_is_an_error_and_costs_only_the_steps_since(
     for _ in range(2):
         global_rows([first, second], 10)
         first.save(folder)
-        with pytest.raises(TextmixError, match="not of one run"):
+        with pytest.raises(TextmixError, match="version {} of the .*{}".format(*corpus.versions)):
             second.save(folder)
 
     pair = [corpus.restored_host(index, lanes) for index in range(2)]

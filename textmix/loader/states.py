@@ -9,7 +9,7 @@ from textmix.core.errors import TextmixError
 from textmix.core.streams import STATE_VERSION
 from textmix.fingerprints.tasks import TaskFingerprint
 from textmix.loader import settings
-from textmix.loader.log import Change, digest_of
+from textmix.loader.log import Change, Log, digest_of
 from textmix.loader.runs import as_json
 from textmix.loader.timelines import LaneStates, Point, Timeline
 from textmix.migrations import format3
@@ -96,10 +96,39 @@ def _fingerprints(state: Mapping[str, Any]) -> dict[str, TaskFingerprint]:
     return {task: TaskFingerprint(**parts) for task, parts in state["fingerprints"].items()}
 
 
+def _cache_versions(state: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Returns the versions that each cached task has had, from the first."""
+    joins = Log.of(state["log"]).phases[-1].joins
+    return {
+        task: [fingerprint.version, *(version for version, _ in joins.get(task, ()))]
+        for task, fingerprint in _fingerprints(state).items()
+        if fingerprint.version
+    }
+
+
+def _version_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, str]:
+    first_versions = _cache_versions(first)
+    second_versions = _cache_versions(second)
+    return {
+        task: (
+            f"one host reads version {' and then '.join(versions)} of the cache of {task}, and "
+            f"another {' and then '.join(second_versions[task])}"
+        )
+        for task, versions in first_versions.items()
+        if second_versions.get(task, versions) != versions
+    }
+
+
 def disagreement(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
     """Says how two hosts' states are of different runs or timelines."""
     first = _upgraded(first)
     second = _upgraded(second)
+    if versions := _version_differences(first, second):
+        return (
+            f"Their data differs: {settings.describe(versions)}. A build may have ended between "
+            "their starts or their restores."
+        )
+
     differences = settings.value_differences(first["settings"], second["settings"])
     differences |= settings.task_differences(_fingerprints(first), _fingerprints(second))
     if differences:
