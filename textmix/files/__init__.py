@@ -28,4 +28,4 @@ from textmix.files.paths import (
     join,
     locate,
 )
-from textmix.files.stores import map_requests
+from textmix.files.stores import map_requests, time_written

@@ -117,6 +117,12 @@ class Disk:
         return data
 
 
+def time_written(file: File) -> object:
+    """Returns when a local file was last written, as it was listed."""
+    written, _, _ = file.tag
+    return written
+
+
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()

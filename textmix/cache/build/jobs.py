@@ -49,6 +49,7 @@ class Job:
       size: About how many bytes it reads.
       max_bytes: The size at which a new shard starts.
       hashed: Its share of its group's files, whose content it hashes.
+      stamp: A digest of the stamps of all its group's files.
     """
 
     task: str
@@ -61,6 +62,7 @@ class Job:
     size: int
     max_bytes: float
     hashed: Sequence[files.File]
+    stamp: str
 
 
 def is_whole(
@@ -259,4 +261,5 @@ class Runner:
             list(map(identity.content, job.hashed)),
             located.rows_by_file if located else None,
             self._watcher.watched(compiled.listing.files if compiled.listing else job.hashed),
+            job.stamp,
         )

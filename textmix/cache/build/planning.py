@@ -256,7 +256,9 @@ class _Planner:
 
         settings = self._settings
         max_bytes = math.inf if settings.most else writer.SHARD_BYTES
-        stamps = [[file.size, ledger.stamp(file)] for file in group.files]
+        # Kubernetes changes the mode of a volume's files at each pod's start. That keeps the key.
+        stamps = [[file.size, ledger.write_stamp(file)] for file in group.files]
+        group_stamp = identity.short_digest(repr(list(map(ledger.stamp, group.files))))
         group_key = identity.short_digest(repr([self._recipe, group.names, stamps, max_bytes]))
         hashed_edges = _even_edges([file.size for file in group.files], len(cuts))
         for number, (start, stop) in enumerate(cuts):
@@ -275,6 +277,7 @@ class _Planner:
                 size=sum(sizes[start:stop]) if chunks else whole.size,
                 max_bytes=max_bytes,
                 hashed=group.files[hashed_edges[number] : hashed_edges[number + 1]],
+                stamp=group_stamp,
             )
             group.jobs.append(job)
         return group

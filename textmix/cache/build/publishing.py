@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import functools
 import glob
 from collections.abc import Iterator, Sequence
 
@@ -18,6 +19,7 @@ from textmix.core.errors import TextmixError
 from textmix.core.steps import describe
 from textmix.definitions import TaskDefinition
 from textmix.readers import chunked
+from textmix.runtime import threads
 
 
 @contextlib.contextmanager
@@ -61,6 +63,14 @@ def _split(name: str, plan: planning.SplitPlan, split_ledger: Ledger) -> Split:
         all(receipt.has_ids for receipt in receipts),
         watched,
     )
+
+
+def _is_as_hashed(group: planning.PlannedGroup, done: dict[str, Receipt]) -> bool:
+    """Returns whether a group's jobs have hashed all its files, and those are still the same."""
+    hashed = [
+        content for job in group.jobs if job.key in done for content in done[job.key].contents
+    ]
+    return len(hashed) == len(group.files) and hashed == list(map(identity.content, group.files))
 
 
 class TaskBuild:
@@ -137,6 +147,25 @@ class TaskBuild:
             for receipt in read
             if receipt and jobs.is_whole(receipt, sizes, checker)
         }
+
+    def without_outdated(self, done: dict[str, Receipt]) -> dict[str, Receipt]:
+        """Removes the receipts of jobs whose files may have been replaced, and returns the others.
+
+        A file that was touched since its job ran, but kept its size and its time, is read to tell.
+        """
+        doubted = []
+        for group in (group for plan in self.plans.values() for group in plan.groups):
+            earlier = [job for job in group.jobs if job.key in done]
+            if earlier := [job for job in earlier if done[job.key].stamp != job.stamp]:
+                doubted.append((functools.partial(_is_as_hashed, group, done), earlier))
+
+        outdated: set[str] = set()
+        for is_same, earlier in threads.in_parallel(iter(doubted), threads.count()):
+            if not is_same:
+                outdated.update(job.key for job in earlier)
+        paths = [ledger.receipt_path(self.folder, key) for key in outdated]
+        files.map_requests(files.remove, paths, [self.folder])
+        return {key: receipt for key, receipt in done.items() if key not in outdated}
 
     def _missing(self, job: Job) -> TextmixError:
         receipt = ledger.read_receipt(self.folder, job.key)

@@ -111,6 +111,8 @@ def _waiting(builds: Sequence[TaskBuild], share: ShardInfo | None, summary: Summ
 
         with explained(build.task.name, build.folder):
             done = build.receipts(ours)
+            if share is None:  # Only the run that publishes reads the files again.
+                done = build.without_outdated(done)
         queue[build] = [job for job in ours if job.key not in done]
         summary.reused.add([job for job in ours if job.key in done])
         summary.built.add(queue[build])

@@ -40,6 +40,13 @@ def stamp(file: files.File) -> str:
     return identity.short_digest(repr((file.size, file.version)))
 
 
+def write_stamp(file: files.File) -> str:
+    """Like `stamp`, but a new mode or owner does not change it, nor does `cp -p` onto the file."""
+    if files.is_remote(file.path):
+        return stamp(file)
+    return identity.short_digest(repr((file.size, files.time_written(file))))
+
+
 def unchanged(pairs: Sequence[tuple[SourceFile, files.File]]) -> list[bool]:
     """Says whether each file is as it was recorded. Only those that were touched are read."""
     answers = [record.size == file.size for record, file in pairs]
@@ -67,6 +74,7 @@ class Receipt:
       contents: The digests of the files that it was to hash.
       rows_by_file: How many examples each source file gave, by name, if that is known.
       watched: The files that its steps read.
+      stamp: A digest of the stamps that its group's files had when it ran.
     """
 
     key: str
@@ -77,6 +85,7 @@ class Receipt:
     contents: list[str]
     rows_by_file: dict[str, int] | None
     watched: dict[str, list[str]]
+    stamp: str = ""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Receipt":
