@@ -59,7 +59,7 @@ def test_the_architecture_shows_the_state_that_its_sample_saves(tmp_path, monkey
 
 
 def test_the_architecture_names_files_that_exist():
-    paths = re.findall(r"`(\w+(?:/|/\w+\.py|\.py))`", ARCHITECTURE.read_text())
+    paths = re.findall(r"`(\w+(?:/\w+)*(?:/|\.py))`", ARCHITECTURE.read_text())
     assert {path for path in paths if not (ROOT / "textmix" / path).exists()} == {"textmix/"}
 
 

@@ -275,7 +275,7 @@ def test_seek_starts_from_a_restored_step_however_far_the_run_goes_on():
     again = make("t", batch_size=1, length=4)
     again.set_state(saved(loader))
     rows(again, 8300)
-    assert 20_000 in [mark.step for mark in again._now.timeline.marks]
+    assert 20_000 in [snapshot.step for snapshot in again._now.timeline.snapshots]
 
 
 @pytest.mark.parametrize(

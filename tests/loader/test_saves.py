@@ -442,7 +442,7 @@ def test_missing_ok_is_only_for_a_run_that_never_finished_a_save(tmp_path):
 
 @pytest.mark.parametrize(
     ("written", "damaged"),
-    [('"step":3', '"step":4'), ('"format_version":3', '"format_version":"2"'), ("{", "")],
+    [('"step":3', '"step":4'), ('"format_version":4', '"format_version":"2"'), ("{", "")],
 )
 def test_a_damaged_save_is_named(tmp_path, written, damaged):
     numbered_task("a", [4] * 400)

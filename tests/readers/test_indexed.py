@@ -32,7 +32,7 @@ def read(task, packing):
         num_epochs=2,
         use_cached=True,
     )
-    (reader,) = loader._now.stretch.start.lanes[0].readers
+    (reader,) = loader._now.window.start.lanes[0].readers
     batches = [{key: rows.tolist() for key, rows in batch.items()} for batch in loader]
     return isinstance(reader, IndexedReader), (batches, loader.stats(), loader.get_state())
 
@@ -49,7 +49,7 @@ def test_spans_equal_the_steps_on_tokens(monkeypatch, documents, ending, packing
         textmix.set_global_cache_dirs([folder])
         is_indexed, by_index = read(task, packing)
         with monkeypatch.context() as patch:
-            patch.setattr(indexed, "edits_of", lambda transforms: None)
+            patch.setattr(indexed, "holds_only_tokens", lambda schema: False)
             assert read(task, packing) == (False, by_index)
     assert is_indexed
 

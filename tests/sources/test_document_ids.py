@@ -12,8 +12,10 @@ import textmix
 from textmix.core import columns
 from textmix.core.blocks import DOCUMENT, PLACE
 from textmix.core.projection import RECORD, Projection
+from textmix.core.shards import WHOLE
 from textmix.formats import id_fields
 from textmix.order import defaults
+from textmix.order.orders import LaneOrder
 from textmix.readers import document_ids, epochs
 from textmix.readers.budgets import Budget
 from textmix.sources import names
@@ -27,10 +29,11 @@ def write_jsonl(path, records):
     path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
 
 
-def blocks_of(source, id_field, **options):
+def blocks_of(source, id_field, shuffle=False, share=1.0, shard=WHOLE):
     split = source._open_split("train").projected(ONLY_TEXT)
     split = split.with_ids(id_field) if id_field else split
-    plan = epochs.shuffled(split.epochs(defaults.one_pass("t", **options), Budget())).plan(0)
+    order = defaults.choose(seed=0, shuffle=shuffle, share=share, lanes=shard.num_shards)
+    plan = epochs.shuffled(split.epochs(LaneOrder(order, "t", shard), Budget(share))).plan(0)
     return plan, [block for block, _ in plan.open()]
 
 
