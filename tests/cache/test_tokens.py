@@ -9,8 +9,9 @@ import textmix
 from tests.helpers import token_task
 from textmix import TextmixError, cache_task
 from textmix.cache.format import writer
-from textmix.cache.read import chunk_cache, splits
+from textmix.cache.read import splits
 from textmix.order import defaults, windows
+from textmix.readers import chunk_cache
 
 MARK = [textmix.CacheDatasetPlaceholder()]
 

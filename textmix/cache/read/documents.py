@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from textmix.cache.format import layout, shards
 from textmix.cache.format.manifest import Split
-from textmix.cache.read.chunk_cache import Holder, Span
 from textmix.core import columns, specs
 from textmix.core.addresses import pointer
 from textmix.core.compiled import compiled
 from textmix.formats import id_fields
 from textmix.readers import document_ids
+from textmix.readers.chunk_cache import Holder, Span
 from textmix.readers.chunks import Location
 
 

@@ -14,21 +14,18 @@ from textmix import files
 from textmix.cache.format import layout, shards
 from textmix.cache.format.manifest import Split
 from textmix.cache.read import documents, gathering, tokens
-from textmix.cache.read.additions import Subset
-from textmix.cache.read.chunk_cache import HeldRows, Span, Units
-from textmix.core import columns, dtypes, specs, streams
+from textmix.core import specs, streams
 from textmix.core.blocks import DOCUMENT, PLACE, Block
 from textmix.core.once import Lazy
 from textmix.core.projection import Projection
 from textmix.core.steps import Schema, Step
-from textmix.core.streams import State, Stream
 from textmix.formats import selection
-from textmix.order import defaults, kinds
+from textmix.order import defaults
 from textmix.order.orders import LaneOrder
 from textmix.readers.budgets import Budget
-from textmix.readers.epochs import TINY_ROWS
-from textmix.readers.splits import Epochs, OpenSplit
-from textmix.runtime import threads
+from textmix.readers.chunk_cache import HeldRows, Span, Units
+from textmix.readers.rows import IndexedSplit, RowEpochs, RowSubset
+from textmix.readers.splits import Epochs
 
 ReadSpans = Callable[[range], list[Span]]
 
@@ -79,20 +76,15 @@ class _SharedShards:
         return HeldRows(units, read, capacity, of_all_lanes, self.is_remote)
 
 
-class CachedRows(OpenSplit):
+class CachedRows(IndexedSplit):
     """The examples of a cached split.
-
-    With a `subset`, it has only those rows, in the order that a split of their size would have.
 
     Attributes:
       read_spec: The features that are read. The others are left empty.
-      names_documents: Whether each example gets its `DOCUMENT`.
     """
 
-    is_indexed = True
-
     def __init__(
-        self, folder: str, name: str, split: Split, id_field: str, subset: Subset | None = None
+        self, folder: str, name: str, split: Split, id_field: str, subset: RowSubset | None = None
     ):
         self.name = name
         self.split = split
@@ -102,7 +94,18 @@ class CachedRows(OpenSplit):
         self.schema = Schema(specs.from_json(split.spec))
         self.read_spec = self.schema.spec
         self.has_ids = documents.has_ids(split, id_field)
-        self.names_documents = False
+
+    @property
+    def file_sizes(self) -> list[tuple[int, int]]:
+        return [(shard.rows, shard.bytes) for shard in self.split.shards]
+
+    @property
+    def total_rows(self) -> int:
+        return self.split.rows
+
+    @property
+    def total_bytes(self) -> int:
+        return self.split.bytes
 
     def projected(self, projection: Projection, keeps_neighbours: bool = False) -> CachedRows:
         spec = self.schema.spec
@@ -117,44 +120,26 @@ class CachedRows(OpenSplit):
         }
         return rows
 
-    def with_ids(self, id_field: str) -> CachedRows:
-        rows = copy.copy(self)
-        rows.names_documents = True
-        return rows
-
     def epochs(self, lane: LaneOrder, budget: Budget) -> Epochs:
         return _CachedEpochs(self, lane, budget)
 
     def sample(self, task: str) -> Epochs:
-        every_row = copy.copy(self)
-        every_row.subset = None
-        return _CachedEpochs(every_row, defaults.one_pass(task), Budget(), reads_ahead=False)
+        epochs = _CachedEpochs(self.with_subset(None), defaults.one_pass(task), Budget())
+        epochs.reads_ahead = False
+        return epochs
 
 
 def _can_be_blank(spec: specs.Spec) -> bool:
     return all(map(specs.is_dense, specs.tensors(spec)))
 
 
-class _CachedEpochs(Epochs):
+class _CachedEpochs(RowEpochs):
     """One lane's row numbers. It holds the runs of its window, if those must be fetched."""
 
-    is_shuffled = True
-
-    def __init__(self, rows: CachedRows, lane: LaneOrder, budget: Budget, reads_ahead: bool = True):
-        super().__init__(rows.name, Schema(specs.dense([], dtypes.int64)), lane, budget)
+    def __init__(self, rows: CachedRows, lane: LaneOrder, budget: Budget):
+        super().__init__(rows, lane, budget)
         self._rows = rows
-        self._reads_ahead = reads_ahead
         split = rows.split
-
-        self._count = split.rows
-        size = split.bytes
-        if rows.subset:
-            self._count = rows.subset.size
-            size = split.bytes * self._count // max(split.rows, 1)
-        self._order = kinds.row_order(lane, self._count, size, self._shard_sizes)
-        self.is_dealt = self._order.is_dealt
-        if self._order.is_small and self._count <= TINY_ROWS:
-            self.all_records = self._all_rows
 
         types = shards.column_types(specs.empty(rows.read_spec).type)
         self._token_types = {key: types[key] for key in types if layout.is_token_type(types[key])}
@@ -163,8 +148,8 @@ class _CachedEpochs(Epochs):
         # Where rows are fetched by the run, a draw must not be far ahead of the reading.
         self.row_bytes = _row_bytes(split, rows.read_spec)
         is_remote = rows.shards.is_remote
-        is_mapped = not is_remote and not field_types
-        self._draw_rows = streams.block_rows(budget.block_share, 1 if is_mapped else self.row_bytes)
+        if is_remote or field_types:
+            self.draw_rows = streams.block_rows(budget.block_share, self.row_bytes)
 
         opened = rows.shards.opened
         holder = self._held_runs if is_remote else rows.shards.mapped
@@ -182,47 +167,14 @@ class _CachedEpochs(Epochs):
         self.locate = self._documents.locate
         self.fetch = Step("read the cache", rows.schema, self._fetched)
 
-    def _shard_sizes(self) -> list[tuple[int, int]]:
-        return [(shard.rows, shard.bytes) for shard in self._rows.split.shards]
-
     def _held_runs(self, name: tuple[str, ...], read: ReadSpans) -> HeldRows:
-        """Returns what holds the runs of this lane's window, and of the next."""
-        run_rows = self._order.run_rows
-        windows = 4 if self._rows.subset else 2
-        # Rows are fetched some blocks behind the stream that announces their runs.
-        rows_behind = 4 * (threads.lookahead(self.budget.load) + 2) * self._draw_rows
-        capacity = windows * self._order.window_runs + 2 + rows_behind // run_rows
-        return self._rows.shards.fetched(name, read, run_rows, capacity)
+        return self._rows.shards.fetched(name, read, self.order.run_rows, self.held_runs)
 
-    def _announce(self, due: np.ndarray) -> None:
-        """Starts to fetch some runs."""
-        if subset := self._rows.subset:  # Its runs mostly lie across two of the split's.
-            size = self._order.run_rows
-            firsts = due * size
-            lasts = np.minimum(firsts + size, self._count) - 1
-            due = subset.rows(np.stack([firsts, lasts], 1).ravel()) // size
-
-        runs = due.tolist()
+    def _read_ahead(self, runs: list[int]) -> None:
         if self._tokens.is_remote:
             self._tokens.read_ahead(runs, self.budget.lengths_only)
         if self._fields and not self.budget.lengths_only:
             self._fields.read_ahead(runs)
-
-    def _block(self, numbers: np.ndarray, epoch: int) -> Block:
-        rows = self._rows.subset.rows(numbers) if self._rows.subset else numbers
-        return Block.placed(columns.from_numpy(rows), self.lane.key_seed("cache", epoch), rows)
-
-    def _all_rows(self) -> Block:
-        return self._block(np.arange(self._count), epoch=1)
-
-    def may_be_tiny(self) -> bool:
-        return not self.is_dealt
-
-    def open(self, epoch: int, state: State) -> Stream:
-        for draw in self._order.draws(epoch, state, self._draw_rows):
-            if len(draw.due) and self._reads_ahead:
-                self._announce(draw.due)
-            yield self._block(draw.rows, epoch), draw.state
 
     def _fetched(self, block: Block) -> Block:
         rows = block.meta[:, PLACE].copy()

@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from textmix.cache.format import shards
 from textmix.cache.format.layout import weighted_sum
-from textmix.cache.read.chunk_cache import HeldRows, Holder, Span
 from textmix.cache.read.documents import CachedDocuments
 from textmix.core import columns
 from textmix.core.addresses import pointer
 from textmix.core.compiled import compiled
+from textmix.readers.chunk_cache import HeldRows, Holder, Span
 from textmix.readers.stores import Located
 
 # A span's numbers. The first three are the addresses that row 0 of the split, or offset 0 of the
