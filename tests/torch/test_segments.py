@@ -163,8 +163,8 @@ def test_a_balancing_loss_does_not_count_the_padding(tmp_path):
         return model(**inputs, output_router_logits=True).aux_loss.item()
 
     # The reference runs each example alone, and gives transformers' loss all their router logits.
-    (packed,) = lines.loader(num_epochs=1, batch_size=64)
-    (padded,) = lines.loader(num_epochs=1, batch_size=64, pack=False)
+    (packed,) = lines.loader("short", num_epochs=1, batch_size=24)
+    (padded,) = lines.loader("short", num_epochs=1, batch_size=24, pack=False)
     examples = [torch.tensor(row[row > 0])[None] for row in padded["input_ids"] if row.any()]
     routed = [model(tokens, output_router_logits=True).router_logits for tokens in examples]
     by_layer = tuple(torch.cat(layer) for layer in zip(*routed, strict=True))

@@ -247,6 +247,7 @@ class TrainerMixin:
 
         self.args.ignore_data_skip = True  # The loader's state replaces reading it all again.
         self._saved_step = 0
+        self._takes_flat_rows = None  # model_init may make another kind of model.
         self._task_losses = TaskLosses(loader)
         try:
             if checkpoint := self._checkpoint_folder(resume_from_checkpoint):
