@@ -119,11 +119,19 @@ def label_of(provider: Provider, split: str) -> str:
     return f"{kind} {provider.name!r}, split {split!r}: "
 
 
+def may_hold_ids(task: TaskDefinition) -> bool:
+    """Says whether a task reads token files, or records whose columns could hold ids.
+
+    The other sources are SeqIO's, and keep its behaviour.
+    """
+    return task.source._gives_ids or task.source._innermost._has_columns
+
+
 def start_of(task: TaskDefinition, records: OpenSplit) -> Pipeline:
     """Returns a task's pipeline before its preprocessors, on a split of its source or cache."""
     pipeline = Pipeline.of(task.name, records)
-    if task.source._gives_ids:
-        return pipeline.with_schema(pipeline.schema.of_token_file())
+    if may_hold_ids(task):
+        return pipeline.with_schema(pipeline.schema.of_stored_ids(task.output_features))
     return pipeline
 
 

@@ -33,9 +33,9 @@ def gpt2(hub_file):
     ("name", "content"),
     [
         ("a.txt", b"Hi\n\n \t\nYo\n\n"),
-        ("a.TXT.gz", gzip.compress(b"Hi\r\nYo")),
+        ("a.TXT.gz", gzip.compress(b"Hi\r\nYo", mtime=0)),
         ("a.jsonl", b'{"text": "Hi"}\n{"text": ""}\n{"text": "Yo", "n": 1}\n'),
-        ("a.ndjson.gz", gzip.compress(b'{"text": "Hi"}\n{"text": "Yo"}\n')),
+        ("a.ndjson.gz", gzip.compress(b'{"text": "Hi"}\n{"text": "Yo"}\n', mtime=0)),
         ("a.v2.json", b'[{"text": "Hi"},\n {"text": "Yo"}]'),
         ("a.csv", b"n;Text\n1;Hi\n2;Yo\n"),
         ("a.tsv", b"n\ttext\n1\tHi\n2\tYo\n"),

@@ -213,7 +213,7 @@ def test_a_step_that_takes_lengths_cannot_precede_the_cache():
 
 @pytest.mark.parametrize(
     "options",
-    [{"num_epochs": 0}, {"seed": "a"}, {"sequence_length": 5}, {"shard_info": (0, 2)}],
+    [{"num_epochs": 0}, {"seed": "a"}, {"sequence_length": "5"}, {"shard_info": (0, 2)}],
 )
 def test_bad_arguments_are_named(options):
     with pytest.raises(TextmixError, match=next(iter(options))):

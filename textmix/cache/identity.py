@@ -20,6 +20,7 @@ from textmix.core.dtypes import dtype_of
 from textmix.core.functions import function_name, is_defined_in, unwrapped
 from textmix.definitions import TaskDefinition
 from textmix.fingerprints import code
+from textmix.guards import stored_ids
 from textmix.preprocessors import seqio_tokens
 from textmix.readers.chunks import Listing
 from textmix.runtime import threads
@@ -216,6 +217,8 @@ def _revisions(task: TaskDefinition) -> dict[str, list[Any]]:
     for function in call_graph.functions(steps_before_mark(task)):
         if revision := getattr(function, "textmix_revision", None):
             revisions[function.__name__] = list(revision)
+    if stored_ids.asks_for_eos_in_rows(task, task._cache_index or 0):
+        revisions["append_eos"] = [2, stored_ids.NO_EOS_IN_ROWS]
     return dict(sorted(revisions.items()))
 
 

@@ -10,6 +10,7 @@ from textmix.core import seeds
 from textmix.core.errors import TextmixError, check_positive
 from textmix.core.shards import WHOLE, ShardInfo
 from textmix.core.streams import STATE_VERSION
+from textmix.definitions import Provider
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,25 @@ class DatasetArguments:
     use_cached: bool = False
     service: str | None = None
     since_format: int = STATE_VERSION
+
+
+def lengths_by_feature(provider: Provider, sequence_length: Any) -> Any:
+    """Takes a number for the length of a provider's one token feature. Other values stay."""
+    if not isinstance(sequence_length, int | np.integer):
+        return sequence_length
+    check_positive("sequence_length", sequence_length)
+    features = provider.output_features
+    lengths = {
+        key: int(sequence_length)
+        for key, feature in features.items()
+        if feature.rank and not feature.aligned_with
+    }
+    if len(lengths) != 1:
+        raise TextmixError(
+            f"A number as sequence_length stands for the one token feature, but {provider.name!r} "
+            f"has {list(lengths)}. Give the length of each, as in sequence_length={lengths}."
+        )
+    return lengths
 
 
 def checked(

@@ -128,10 +128,10 @@ def eos_warning(pipeline: Pipeline, features: Features, warns: bool) -> list[Ste
     def warn(keys: list[str]) -> None:
         if keys:
             logging.warning(
-                "%s%s has add_eos=True, but no step appends EOS. Add "
-                "textmix.preprocessors.append_eos_after_trim after tokenize, or set add_eos=False.",
+                "%s%s has add_eos=True, but no step appends EOS. %s",
                 pipeline.label,
                 " and ".join(map(repr, keys)),
+                eos.REMEDY,
             )
 
     def run(block: Block) -> Block:

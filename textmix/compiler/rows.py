@@ -7,10 +7,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from textmix.compiler import default_bos
 from textmix.compiler.tasks import Outputs, Trimming
 from textmix.compiler.trees import Compiler, MixtureTree
 from textmix.converters import stages
 from textmix.converters.base import FeatureConverter, is_ready, marked
+from textmix.converters.causal import CausalLMFeatureConverter
+from textmix.converters.decoder import DecoderFeatureConverter, LMFeatureConverter
 from textmix.converters.padding import PadTransform
 from textmix.converters.rows import RowConverter, overrides
 from textmix.converters.stages import RowTransform
@@ -25,16 +28,10 @@ from textmix.engine.leaves import PlanLeaf
 from textmix.migrations import nested_states
 from textmix.preprocessors import roles
 from textmix.readers.plans import Plan
+from textmix.readers.reader import SpareToken
+from textmix.schedule import options
 from textmix.schedule.options import Packing, truncates
 from textmix.tfdata import extending
-
-
-def default_bos_id(provider: Provider) -> int:
-    """Returns the BOS of the targets' vocabulary, else its pad id, else its EOS."""
-    feature = provider.output_features.get("targets")
-    names = ("bos_id", "pad_id", "eos_id")
-    ids = [getattr(feature.vocabulary, name, None) for name in names] if feature else []
-    return next((int(token) for token in ids if token is not None and token >= 0), 0)
 
 
 def is_split_by_default(task: Provider) -> bool:
@@ -121,6 +118,20 @@ def _taken_apart(
     return tree.engine(layout, transforms[: at[0]], transforms[at[0] + 1 :], drops_lossless)
 
 
+def _with_spare_token(engine: Engine, converter: FeatureConverter | None) -> Engine:
+    """Has a stored row of 2,049 ids fill one row of 2,048, where packing would split it."""
+    packing = engine.layout.packing
+    if not (packing and options.splits(packing) and len(engine.layout.room) == 1):
+        return engine
+    if isinstance(converter, CausalLMFeatureConverter):
+        spare_token = SpareToken.CUT
+    elif isinstance(converter, LMFeatureConverter | DecoderFeatureConverter):
+        spare_token = SpareToken.AS_INPUT
+    else:
+        return engine
+    return dataclasses.replace(engine, fit=dataclasses.replace(engine.fit, spare_token=spare_token))
+
+
 def _through_converter(
     compiler: Compiler,
     tree: MixtureTree,
@@ -151,6 +162,7 @@ def engine_of(
     converter: FeatureConverter | None,
     settles: bool = True,
     trimming: Trimming = Trimming.ALL,
+    bos_id: int | None = None,
 ) -> Engine:
     """Returns the engine of a provider's model features, or else of its own features, packed.
 
@@ -160,6 +172,7 @@ def engine_of(
       settles: Whether the task and its vocabulary settle `overflow` and `bos_id`, where those are
         not stated. Otherwise they are SeqIO's: "truncate" and 0.
       trimming: What cuts the examples that rows neither split nor drop.
+      bos_id: The default that a run has settled on, which no edit of its mixture may change.
     """
     if not isinstance(converter, FeatureConverter | None):
         raise TextmixError(
@@ -170,17 +183,21 @@ def engine_of(
     packing = _packing_of(converter)
     lengths: Any = compiler.arguments.sequence_length
     trimming = trimming if truncates(packing) else Trimming.NONE
-    outputs = Outputs(lengths, _kept_features(provider, converter), trimming)
+    since_format = compiler.arguments.since_format
+    opening = default_bos.opening_features(converter, lengths, since_format) if settles else ()
+    outputs = Outputs(lengths, _kept_features(provider, converter), trimming, opening)
 
     splits = settles and splits_by_default(provider, lengths, converter)
     if splits:  # The other tasks trim their examples themselves, so none of theirs is split.
         packing = dataclasses.replace(packing, overflow="split")
+    if bos_id is None:
+        bos_id = default_bos.decoder_bos_id(provider, since_format)
     if settles and converter:
         converter = copy.copy(converter)
         if splits:
             converter._packing = packing
         if getattr(converter, "_bos_id", 0) is None:
-            converter._bos_id = default_bos_id(provider)
+            converter._bos_id = bos_id
 
     def gives_whole(task: Provider) -> bool:
         return splits and is_split_by_default(task)
@@ -193,6 +210,8 @@ def engine_of(
             convert = marked(lambda dataset: converter(dataset, lengths), converter)
             transforms = extending.record(convert, tree.schema)
         engine = None if transforms is None else _taken_apart(tree, transforms, settles)
-        return engine or _through_converter(compiler, tree, outputs, convert)
+        if engine is None:
+            return _through_converter(compiler, tree, outputs, convert)
+        return _with_spare_token(engine, converter) if settles else engine
     except TextmixError as error:
         raise TextmixError(tree.label + str(error).removeprefix(tree.label)) from error

@@ -189,6 +189,10 @@ class TaskLeaf(Leaf):
     def size(self) -> int | None:
         return self._unfiltered.size
 
+    def row_length(self) -> int | None:
+        with files.pinned(self.resources.listed):
+            return self._unfiltered.row_length
+
     def fingerprints(self) -> Fingerprints:
         with files.pinned(self.resources.listed):
             fingerprint = self._unfiltered.fingerprint(self.order)

@@ -12,20 +12,25 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from textmix import fingerprints
 from textmix.cache import identity
 from textmix.cache.read.stored_split import StoredSplit
 from textmix.compiler import checks, losses
+from textmix.compiler.default_bos import DefaultBos
 from textmix.converters.datasets import trim_dataset
 from textmix.converters.stages import RowTransform
-from textmix.core import providers, steps, trimming
+from textmix.core import columns, providers, steps, trimming
 from textmix.core.blocks import Count
 from textmix.core.errors import TextmixError, task_label
 from textmix.core.functions import add_kwargs_to_transform, parameters, unwrapped
 from textmix.core.projection import Projection
 from textmix.core.steps import SpanEdit, Step, describe, select
-from textmix.definitions import TaskDefinition, start_of
+from textmix.definitions import TaskDefinition, may_hold_ids, start_of
 from textmix.fingerprints.tasks import TaskFingerprint
+from textmix.formats import token_ids
+from textmix.guards import stored_ids, unread_masks
 from textmix.order import kinds
 from textmix.order.orders import LaneOrder, Order
 from textmix.preprocessors import bos, eos, id_check, roles
@@ -39,6 +44,9 @@ from textmix.readers.plans import Plan
 from textmix.readers.splits import OpenSplit
 from textmix.readers.stores import TokenStore
 from textmix.sources import counts
+from textmix.sources.tokens import TokenArrayDataSource, TokenSource
+
+_SHARE_OF_ROWS = 0.99  # The last row of each file may be short.
 
 
 class Trimming(enum.Enum):
@@ -60,11 +68,13 @@ class Outputs:
     Attributes:
       lengths: The run's `sequence_length`.
       keep: The features that are wanted beside the output features. None wants all.
+      opening_features: Those that start a model's sequences, and so may get a default BOS.
     """
 
     lengths: Mapping[str, Any] | None = None
     keep: Sequence[str] | None = None
     trimming: Trimming = Trimming.ALL
+    opening_features: tuple[str, ...] = ()
 
 
 @contextlib.contextmanager
@@ -136,7 +146,9 @@ class CompiledTask:
     def examples(self, lane: LaneOrder, budget: Budget, last_epoch: int | None) -> Plan:
         """Returns the plan of a lane's examples. With None for `last_epoch`, it is endless."""
         narrowed = self.pipeline.narrowed
-        plan = epochs.repeated(narrowed.source.epochs(lane, budget), last_epoch)
+        plan = epochs.repeated(
+            narrowed.source.epochs(lane, budget), last_epoch, warns_if_empty=True
+        )
         count = Step("count", plan.schema, lambda block: block.counting(Count.READ, 1))
         plan = plan.then(count, *narrowed.transforms)
         return dataclasses.replace(plan, schema=self.pipeline.schema).then(*self._counting_steps)
@@ -147,7 +159,8 @@ class CompiledTask:
         """Returns the plan of those examples' `PLACE`s, and their store. It needs `span_edits`."""
         lane_epochs = self.pipeline.narrowed.source.epochs(lane, budget)
         assert lane_epochs.store is not None
-        return epochs.repeated(lane_epochs, last_epoch, fetches=False), lane_epochs.store
+        plan = epochs.repeated(lane_epochs, last_epoch, fetches=False, warns_if_empty=True)
+        return plan, lane_epochs.store
 
     @functools.cached_property
     def size(self) -> int | None:
@@ -157,6 +170,23 @@ class CompiledTask:
         if self.cache:
             return self.cache.rows
         return counts.rough_examples(self.task.source, self.source.name)
+
+    @functools.cached_property
+    def row_length(self) -> int | None:
+        """The length of the examples, if they are stored rows that all have one."""
+        if not stored_ids.are_as_stored(self.task):
+            return None
+        source = self.task.source._innermost
+        if isinstance(source, TokenArrayDataSource) and (source._length or source._separator):
+            return source._length
+        if self.cache:
+            return _common_length(self.cache.stats, "targets")
+        if isinstance(source, TokenSource):
+            split = self.pipeline.source.name
+            return source._row_length(split if split in source.splits else "train")
+        blocks = self.pipeline.first_blocks(["targets"])
+        lengths = [length for block in blocks for length in columns.lengths(block["targets"])]
+        return token_ids.common_length(np.array(lengths))
 
     @property
     def is_revised(self) -> bool:
@@ -207,6 +237,13 @@ class CompiledTask:
         return sorted([*map(".".join, projection.read | projection.kept), *written])
 
 
+def _common_length(stats: Mapping[str, int], key: str) -> int | None:
+    """Returns the length of nearly all of a cache's examples, if there is one."""
+    longest = stats.get(f"{key}_max_tokens", 0)
+    are_rows = stats.get(f"{key}_tokens", 0) >= _SHARE_OF_ROWS * stats["examples"] * longest
+    return longest if are_rows and stats["examples"] > 1 else None
+
+
 def _depends_on_lengths(task: TaskDefinition) -> bool:
     """Returns whether other lengths may turn a task's records into another number of examples."""
     return providers.is_overridden(task, "preprocess_postcache") or any(
@@ -220,7 +257,7 @@ def _depends_on_lengths(task: TaskDefinition) -> bool:
 def _untrimmed(step: Preprocessor, task: TaskDefinition) -> Preprocessor:
     if unwrapped(step.function) is not eos.append_eos_after_trim:
         return step
-    given = {"output_features": task.output_features, "sequence_length": None}
+    given = {"output_features": stored_ids.features_at(task, step.index), "sequence_length": None}
     function = add_kwargs_to_transform(task.preprocessors[step.index], **given)
     return Preprocessor(step.index, function)
 
@@ -228,7 +265,8 @@ def _untrimmed(step: Preprocessor, task: TaskDefinition) -> Preprocessor:
 def preprocessors_of(task: TaskDefinition, outputs: Outputs, is_cached: bool) -> list[Preprocessor]:
     """Returns those that a run applies."""
     applied = [] if is_cached else task._steps(True, None)
-    applied += task._steps(False, outputs.lengths)
+    lengths = DefaultBos.of(task, outputs.opening_features).room_left(outputs.lengths)
+    applied += task._steps(False, lengths)
     if outputs.trimming is Trimming.NONE:
         return [_untrimmed(step, task) for step in applied]
     return applied
@@ -238,15 +276,21 @@ def finished(
     pipeline: Pipeline, task: TaskDefinition, outputs: Outputs, warns_of_eos: bool = True
 ) -> Pipeline:
     """Adds what follows a task's own preprocessors: checks, and the choice of the outputs."""
-    features = task.output_features
-    pipeline = pipeline.with_roles(features)
-    if task.source._gives_ids:
+    features = stored_ids.final_features(task)
+    pipeline = pipeline.with_roles(task.output_features)
+    if stored_ids.has_no_padding(task):
         pipeline = pipeline.with_schema(roles.never_stripped(pipeline.schema))
     pipeline = pipeline.then(*roles.settle_ranks(pipeline.schema, features))
 
+    if may_hold_ids(task):
+        pipeline = pipeline.then(
+            *id_check.cast_steps(pipeline.schema, features, pipeline.source.schema)
+        )
     checks.check_outputs(pipeline, features)
-    if task.source._gives_ids:
-        pipeline = pipeline.then(id_check.check_ids_step(pipeline.schema, features))
+    if stored_ids.reads_ids(task, pipeline):
+        pipeline = pipeline.then(id_check.check_ids_step(pipeline.schema, features, pipeline.label))
+
+    pipeline = pipeline.then(*DefaultBos.of(task, outputs.opening_features).steps(pipeline.schema))
     if outputs.keep is not None:
         keys = [key for key in pipeline.schema.spec if key in features or key in outputs.keep]
         pipeline = pipeline.then(select(pipeline.schema, keys))
@@ -258,6 +302,12 @@ def finished(
         for key, length in (outputs.lengths or {}).items()
         if key in features and key in pipeline.schema.spec
     }
+    if outputs.trimming is not Trimming.NONE:
+        for key in lengths.keys() & stored_ids.keeps_eos_when_trimmed(task):
+            eos_id: Any = features[key].vocabulary.eos_id
+            pipeline = pipeline.then(
+                eos.trim_keeping_eos(pipeline.schema, key, eos_id, lengths[key])
+            )
     if outputs.trimming is Trimming.ALL and lengths:
         pipeline = pipeline.then(trimming.trim_step(pipeline.schema, lengths))
     return pipeline
@@ -283,10 +333,12 @@ def compile_task(
 
     has_tokens = source.is_indexed or task.source._gives_ids
     needs_tokens = pipeline.has_dataset_steps or steps.span_edits(pipeline.transforms) is None
+    pipeline = finished(pipeline, task, outputs, warns_of_eos)
+    unread_masks.check(task, pipeline)
     return CompiledTask(
         task,
         outputs,
-        finished(pipeline, task, outputs, warns_of_eos),
+        pipeline,
         source,
         cache,
         is_stored=has_tokens and not needs_tokens,

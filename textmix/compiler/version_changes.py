@@ -305,6 +305,9 @@ class VersionedLeaf(Leaf):
         slot, row = divmod(place, 1 << _PLACE_BITS)
         return self.any_of(slot).locate(row)
 
+    def row_length(self) -> int | None:
+        return self._newest.row_length()
+
     def size(self) -> int | None:
         return self._newest.size()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from textmix.core import specs
@@ -49,9 +49,8 @@ class Schema:
     def with_spec(self, spec: specs.Spec) -> Schema:
         return Schema(spec, self.roles)
 
-    def of_token_file(self) -> Schema:
-        """Returns the schema of examples that another program has tokenized, perhaps with EOS."""
-        keys = self.spec if isinstance(self.spec, Mapping) else ()
+    def of_stored_ids(self, keys: Iterable[str]) -> Schema:
+        """Returns the schema in which some features may be another program's ids, with EOS."""
         return Schema(self.spec, dict.fromkeys(keys, PaddingSpec(may_be_ended=True)))
 
     def features(self, user: str) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from textmix.engine.leaves import Leaf
 from textmix.fingerprints.tasks import Fingerprints
 from textmix.readers.indexed import IndexedReader
 from textmix.readers.plans import Plan
-from textmix.readers.reader import Fit, Reader
+from textmix.readers.reader import Fit, Reader, SpareToken
 from textmix.readers.streamed import StreamedReader
 from textmix.runtime import threads
 from textmix.schedule import states
@@ -129,15 +129,22 @@ class Engine:
             by_queue.append(None if later is None else [*(leaf.span_edits or ()), *later])
         return by_queue
 
+    def spare_token_of(self, leaf: Leaf) -> SpareToken:
+        """Returns the rule for a leaf's examples of one token more than a row. Documents split."""
+        if self.fit.spare_token is SpareToken.SPLIT or leaf.row_length() != self.row_size + 1:
+            return SpareToken.SPLIT
+        return self.fit.spare_token
+
     def reader(self, queue: int, shard: ShardInfo, lengths_only: bool = False) -> Reader:
         """Returns a lane's reader for a queue. It opens its task at the first draw."""
         leaf = self.leaves[queue]
         edits = self._span_edits[queue]
+        fit = dataclasses.replace(self.fit, spare_token=self.spare_token_of(leaf))
         if edits is None:
             examples = functools.partial(leaf.examples, shard)
-            return StreamedReader(examples, self.before[queue], self.fit, leaf.excluded)
+            return StreamedReader(examples, self.before[queue], fit, leaf.excluded)
         places = functools.partial(leaf.places, shard, lengths_only)
-        return IndexedReader(places, edits, leaf.names_documents, self.fit, leaf.excluded)
+        return IndexedReader(places, edits, leaf.names_documents, fit, leaf.excluded)
 
     def lane(self, shard: ShardInfo, lengths_only: bool = False) -> Lane:
         """Returns a lane with readers of its own.

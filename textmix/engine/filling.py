@@ -118,6 +118,11 @@ class _Filling:
         self._rows = np.concatenate([share.rows for share in shares])
         self.continued = blocks.NOT_CONTINUED
 
+        self._offsets = self._pieces[:, OFFSET].copy()  # Where each starts in its stored example.
+        for link, chosen, indices in self._sources:
+            if link.skipped is not None:
+                self._offsets[chosen] += link.skipped[indices]
+
     def _copiers(self, key: str) -> list[tuple[Copier, np.ndarray]]:
         """Returns what copies a feature from each link, and the pieces that it serves."""
         copiers = []
@@ -130,7 +135,7 @@ class _Filling:
         self, key: str, copiers: list[tuple[Copier, np.ndarray]], starts: np.ndarray
     ) -> None:
         """Looks up the token before each piece that is not the first of its example."""
-        offsets = self._pieces[:, OFFSET]
+        offsets = self._offsets
         spec = self._layout.schema.spec[key]
         if spec.rank != 1 or not spec.dtype.is_integer or not offsets.any():
             return
@@ -162,7 +167,7 @@ class _Filling:
             end_to_end = arrays[key].reshape(-1, *spec.shape[1:])
             copiers = self._copiers(key)
             for copy, chosen in copiers:
-                copy(self._pieces[chosen, OFFSET], sizes[chosen], end_to_end, targets[chosen])
+                copy(self._offsets[chosen], sizes[chosen], end_to_end, targets[chosen])
             if key == leader:
                 self._note_continued(leader, copiers, starts)
 

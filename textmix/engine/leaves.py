@@ -70,6 +70,10 @@ class Leaf(abc.ABC):
         """Returns how many records a pass reads, if that is known."""
         return None
 
+    def row_length(self) -> int | None:
+        """Returns the length of its examples, if they are stored rows that all have one."""
+        return None
+
     def fingerprints(self) -> Fingerprints:
         return Fingerprints()
 

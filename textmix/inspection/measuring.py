@@ -15,6 +15,7 @@ from textmix.core import blocks, columns
 from textmix.core.blocks import Block, Count
 from textmix.core.dtypes import dtype_of
 from textmix.definitions import Provider, TaskDefinition
+from textmix.guards import stored_ids
 from textmix.inspection import sampling, tracing
 from textmix.inspection.sampling import Leg
 from textmix.preprocessors import eos
@@ -155,6 +156,8 @@ def _measure(
     legs = sampled(may_shuffle(task), size)
     # Only in the source's order do all legs start with the same example.
     traced = sampled(False, _TRACED) if len(legs) > 1 else legs
+    if isinstance(task, TaskDefinition):
+        features = stored_ids.final_features(task)
     leg = legs[-1]
     block = leg.block
     keys = [

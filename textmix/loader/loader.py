@@ -15,6 +15,7 @@ from textmix.converters.base import FeatureConverter
 from textmix.core import providers
 from textmix.core.errors import TextmixError, check_positive
 from textmix.core.shards import ShardInfo
+from textmix.guards import start_checks
 from textmix.loader import (
     arguments,
     batch_windows,
@@ -74,7 +75,7 @@ class Loader:
     Args:
       name: A registered name, a Task or a Mixture.
       split: The split to read.
-      sequence_length: The most tokens of each feature.
+      sequence_length: The most tokens of each feature, or a number for the one token feature.
       batch_size: The rows of a global batch.
       feature_converter: Makes the model's features. Without one, the output features are packed.
       shuffle: Whether to shuffle, anew in each epoch.
@@ -98,7 +99,7 @@ class Loader:
         name: str | Task | Mixture,
         split: str = "train",
         *,
-        sequence_length: Mapping[str, int],
+        sequence_length: Mapping[str, int] | int,
         batch_size: int,
         feature_converter: FeatureConverter | None = None,
         shuffle: bool = True,
@@ -116,7 +117,7 @@ class Loader:
         provider = providers.find(name)
         given = dataset_arguments.checked(
             split,
-            sequence_length,
+            dataset_arguments.lengths_by_feature(provider, sequence_length),
             shuffle=shuffle,
             seed=seed,
             num_epochs=num_epochs,
@@ -219,6 +220,10 @@ class Loader:
 
     def _after(self, now: _Cursor) -> tuple[dict[str, np.ndarray], _Cursor]:
         """Returns the batch at a cursor, and the cursor after it."""
+        if now.step == 0:
+            with files.pinned(dict(self._fresh.resources.listed)):
+                start_checks.check(self._fresh.provider, self._fresh.arguments.split)
+
         window = now.window
         offset = now.offset
         if offset == window.steps:
@@ -230,6 +235,8 @@ class Loader:
             final = window.point(offset + 1)
             self._now = now._replace(final=final)
             self._logbook.finish(final)
+            if now.step == 0:
+                logging.warning("%sthe run has ended before its first batch.", final.engine.label)
             raise StopIteration
 
         if offset == 0:
@@ -350,7 +357,10 @@ class Loader:
         self._change({"rates": arguments.checked_rates(rates, self._fresh.provider)})
 
     def set_shape(
-        self, *, batch_size: int | None = None, sequence_length: Mapping[str, int] | None = None
+        self,
+        *,
+        batch_size: int | None = None,
+        sequence_length: Mapping[str, int] | int | None = None,
     ) -> None:
         """Changes the global batch size or the lengths, from the next batch on.
 
@@ -362,7 +372,8 @@ class Loader:
             check_positive("batch_size", batch_size)
             change["batch_size"] = int(batch_size)
         if sequence_length is not None:
-            change["sequence_length"] = arguments.checked_lengths(sequence_length)
+            lengths = dataset_arguments.lengths_by_feature(self._fresh.provider, sequence_length)
+            change["sequence_length"] = arguments.checked_lengths(lengths)
         if not change:
             raise TextmixError("set_shape needs a batch_size, a sequence_length, or both.")
         self._change(change)

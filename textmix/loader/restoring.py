@@ -7,9 +7,10 @@ from typing import Any
 from absl import logging
 
 from textmix import files
+from textmix.compiler import default_bos
 from textmix.converters.base import is_ready
 from textmix.core.errors import TextmixError
-from textmix.loader import arguments, caches, joining, settings, tracing
+from textmix.loader import arguments, caches, corrections, joining, settings, tracing
 from textmix.loader.log import Change, Log, Phase
 from textmix.loader.runs import Run
 from textmix.loader.settings import Differences
@@ -21,6 +22,13 @@ from textmix.migrations.loader_states import OldSave
 _SHAPES = ("batch_size", "sequence_length")
 
 
+def _default_bos_id(fresh: Run, saved: Saved | OldSave) -> int | None:
+    """Returns the saved `bos_id` if it can have been a default. That depends on the tasks."""
+    converter = saved.settings["feature_converter"]
+    bos_id = converter.get("bos_id") if isinstance(converter, Mapping) else None
+    return bos_id if bos_id in default_bos.possible_ids(fresh.provider) else None
+
+
 def _continuing(
     fresh: Run, saved: Saved | OldSave, inherited: Any, since_format: int, ignore: Collection[str]
 ) -> Run:
@@ -29,6 +37,7 @@ def _continuing(
         arguments=dataclasses.replace(fresh.arguments, since_format=since_format),
         lanes=saved.settings["lanes"],
         inherited=inherited,
+        bos_id=_default_bos_id(fresh, saved),
         orders=dict(saved.orders),
         fingerprints=settings.not_ignored(saved.fingerprints, ignore),
     )
@@ -184,6 +193,9 @@ def restored(
             "hosts' states, or use save and restore."
         )
 
+    if saved.is_of_format3 and saved.step:
+        corrected_lanes = corrections.continued(run, run.engine(phase), saved.lanes)
+        saved = dataclasses.replace(saved, lanes=corrected_lanes)
     timeline.remember(saved.step, phase, saved.lanes)
     if allow_changes:
         joins, newer_versions = _newer_versions(timeline, saved, change)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from textmix import files
 from textmix.cache.read.splits import CacheVersion
-from textmix.compiler import rows
+from textmix.compiler import default_bos, rows
 from textmix.compiler.arguments import DatasetArguments
 from textmix.compiler.resources import HostResources
 from textmix.compiler.trees import Compiler, RunChanges
@@ -59,6 +59,7 @@ class Run:
       inherited: The defaults that a migrated state brought along, if any.
       orders: What fixes the order of each task that has joined the run.
       fingerprints: Those of the data, steps and features of these tasks.
+      bos_id: The default `bos_id` with which a restored run began.
       declared: The mixture and the shapes that the loader was made with, as a change of a log.
     """
 
@@ -71,6 +72,7 @@ class Run:
     inherited: Mapping[str, Any] | None = None
     orders: dict[str, Order] = dataclasses.field(default_factory=dict)
     fingerprints: dict[str, TaskFingerprint] = dataclasses.field(default_factory=dict)
+    bos_id: int | None = None
     declared: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -83,7 +85,9 @@ class Run:
         self.own_lanes = range(first, -(-(host.index + 1) * self.lanes // host.num_shards))
 
         inherited = self.inherited or {}
-        bos_id = inherited.get("bos_id", rows.default_bos_id(self.provider))
+        if self.bos_id is None:
+            self.bos_id = default_bos.decoder_bos_id(self.provider, self.arguments.since_format)
+        bos_id = inherited.get("bos_id", self.bos_id)
         converter = settings.of_converter(self.converter, bos_id, inherited.get("overflow"))
         self.settings = as_json(
             {
@@ -178,7 +182,9 @@ class Run:
         )
         compiler = Compiler(arguments, self.resources, orders, changes)
         with files.pinned(self.resources.listed):
-            return rows.engine_of(compiler, provider, self.converter, settles=not self.inherited)
+            return rows.engine_of(
+                compiler, provider, self.converter, settles=not self.inherited, bos_id=self.bos_id
+            )
 
     def examine(self, provider: Provider, phase: Phase) -> Examined:
         """Checks that some rows can be read and resumed."""

@@ -30,6 +30,7 @@ class Saved:
       log: Its changes.
       applied: How many of them came before the step.
       lanes, origin: The saved lanes at the step, and at the log's start if they were migrated.
+      is_of_format3: Whether the states are, so that some of the run's data may now be corrected.
     """
 
     step: int
@@ -41,6 +42,7 @@ class Saved:
     applied: int
     lanes: LaneStates
     origin: LaneStates | None
+    is_of_format3: bool = False
 
 
 def state_of(timeline: Timeline, point: Point) -> dict[str, Any]:
@@ -174,4 +176,5 @@ def merged(given: Any) -> Saved | OldSave:
         applied=first["applied"],
         lanes=joined("lanes"),
         origin=None if first["origin"] is None else joined("origin"),
+        is_of_format3=states[0]["format_version"] == 3,
     )

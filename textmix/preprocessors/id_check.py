@@ -39,13 +39,15 @@ def _cast(values: np.ndarray, key: str, dtype: DType) -> np.ndarray:
     return cast
 
 
-def cast_steps(schema: Schema, features: Mapping[str, Feature]) -> list[Step]:
+def cast_steps(schema: Schema, features: Mapping[str, Feature], source: Schema) -> list[Step]:
     """Returns the step that gives tokens, and what is aligned with them, their feature's type.
 
-    A file chooses its own: JSON has only int64, and Parquet often holds uint16.
+    A file chooses its own: JSON has only int64, and Parquet often holds uint16. A type that
+    no field of the `source` has is a step's mistake, and stays an error.
     """
     sizes = vocabulary_sizes(schema, features)
     spec = dict(schema.spec)
+    source_types = {field.dtype for field in specs.tensors(source.spec)}
     dtypes: dict[str, DType] = {}
     for key in [name for leader in sizes for name in (leader, *schema.followers(leader))]:
         if key not in features or not specs.is_leaf(spec[key]) or spec[key].rank != 1:
@@ -53,7 +55,8 @@ def cast_steps(schema: Schema, features: Mapping[str, Feature]) -> list[Step]:
         stored = spec[key].dtype
         wanted = dtype_of(features[key])
         kinds = "iu" if key in sizes else "biuf"
-        if stored != wanted and stored.numpy.kind in kinds and wanted.numpy.kind in "iuf":
+        are_numbers = stored.numpy.kind in kinds and wanted.numpy.kind in "iuf"
+        if stored != wanted and stored in source_types and are_numbers:
             if key in sizes:
                 token_ids.check_type(stored.numpy, repr(key), sizes[key])
             dtypes[key] = wanted
@@ -79,14 +82,14 @@ def _check_mask(block: Block, key: str, tokens: np.ndarray) -> None:
         )
 
 
-def _check_stored(span: Span, key: str, vocab_size: int) -> None:
+def _check_stored(span: Span, holder: str, vocab_size: int) -> None:
     """Checks the lowest and the highest id of a store, if it has recorded them. It reads none."""
     id_range = span.store.id_range(span.key)
     if id_range is not None and id_range[0] <= id_range[1]:
-        token_ids.check_ids(np.array(id_range), f"the cache of {key!r}", vocab_size)
+        token_ids.check_ids(np.array(id_range), holder, vocab_size)
 
 
-def check_ids_step(schema: Schema, features: Mapping[str, Feature]) -> Step:
+def check_ids_step(schema: Schema, features: Mapping[str, Feature], label: str) -> Step:
     """Returns the check. It follows a task's own steps, which may mend or renumber the ids."""
     sizes = vocabulary_sizes(schema, features)
     masks = {key: roles.loss_masks(schema, key) for key in sizes}
@@ -102,7 +105,7 @@ def check_ids_step(schema: Schema, features: Mapping[str, Feature]) -> Step:
 
     def on_spans(spans: Spans) -> Spans:
         for key, vocab_size in sizes.items():
-            _check_stored(spans[key], key, vocab_size)
+            _check_stored(spans[key], f"{label}the stored {key!r}", vocab_size)
         return spans
 
     def graph(dataset: tf.data.Dataset) -> tf.data.Dataset:

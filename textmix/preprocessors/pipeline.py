@@ -6,18 +6,21 @@ Any other gets a real dataset for each epoch, in the source's order and before t
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from textmix import tfdata
 from textmix.core import seeds
+from textmix.core.blocks import Block
 from textmix.core.errors import TextmixError, task_label
 from textmix.core.functions import function_name
 from textmix.core.lazy import tf
 from textmix.core.projection import Projection, paths
-from textmix.core.steps import Schema, Step, Transform, describe
+from textmix.core.steps import Schema, Step, Transform, describe, select
 from textmix.order import defaults
 from textmix.order.orders import LaneOrder
 from textmix.preprocessors import roles
@@ -26,6 +29,8 @@ from textmix.readers.budgets import Budget
 from textmix.readers.plans import Plan
 from textmix.readers.splits import Epochs, OpenSplit, refuse_fieldless
 from textmix.tfdata import extending, python_in_graphs
+
+_SAMPLE_BLOCKS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,6 +156,16 @@ class Pipeline:
         first_epoch = pipeline.source.sample(self.task).plan(0)
         first_epoch = dataclasses.replace(first_epoch, label=self.label)
         return extending.in_small_blocks(first_epoch).then(*pipeline.transforms)
+
+    def first_blocks(self, keys: Sequence[str]) -> list[Block]:
+        """Returns some features of the first few examples. Reading the task reports a bad one."""
+        blocks = []
+        with contextlib.suppress(TextmixError):
+            stream = self._sample([select(self.schema, keys)]).open()
+            for block, _ in itertools.islice(stream, _SAMPLE_BLOCKS):
+                if len(block):
+                    blocks.append(block)
+        return blocks
 
     def _narrowed(self, read: frozenset[tuple[str, ...]], keeps_neighbours: bool) -> Pipeline:
         """Works back from the fields that are `read` at the end to those that the source parses."""

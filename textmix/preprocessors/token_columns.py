@@ -42,9 +42,9 @@ def _flat(column: pa.Array) -> np.ndarray:
     return columns.to_numpy(columns.values(column))
 
 
-def masks_something(name: str, column: pa.Array) -> bool:
-    """Says whether one of the `MASK_FIELDS` keeps any token from being learned."""
-    return bool((_flat(column) == (NO_LABEL if name == LABELS else 0)).any())
+def is_masked(name: str, column: pa.Array) -> np.ndarray:
+    """Says for each token whether one of the `MASK_FIELDS` keeps it from being learned."""
+    return _flat(column) == (NO_LABEL if name == LABELS else 0)
 
 
 def _check_fields(fields: Mapping[str, Any], present: list[str]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from absl import logging
 
 from textmix.core import blocks, columns, seeds, specs, streams
 from textmix.core.blocks import EPOCH, KEY, PLACE, Block, Count
@@ -144,8 +145,10 @@ class _Repetition:
       patience: How many epochs in a row may give this lane nothing, though the split has records.
     """
 
-    def __init__(self, epochs: Epochs, last_epoch: int | None):
+    def __init__(self, epochs: Epochs, last_epoch: int | None, warns_if_empty: bool):
         self._epochs = epochs
+        # One of several lanes may well get nothing of a small split.
+        self._warns_if_empty = warns_if_empty and epochs.lane.lanes == 1
         self._last_epoch = last_epoch
         self._tiny_epoch = functools.cache(functools.partial(_if_tiny, epochs))
         self._sharing_lanes = epochs.lane.lanes if epochs.is_dealt else 1
@@ -176,19 +179,26 @@ class _Repetition:
                     f"{self._epochs.label}it has no examples, so it cannot repeat endlessly. Check "
                     "its files and filters, or leave it out of the mixture."
                 )
+            if self._warns_if_empty and epoch == 0 and empty_epochs:
+                logging.warning(
+                    "%sit has no examples. Its files may be empty, or hold only a header.",
+                    self._epochs.label,
+                )
 
             epoch += 1
             within = None
             yield nothing.noting(Count.PASSES, 1), _EpochPosition(epoch)
 
 
-def repeated(epochs: Epochs, last_epoch: int | None = 1, fetches: bool = True) -> Plan:
+def repeated(
+    epochs: Epochs, last_epoch: int | None = 1, fetches: bool = True, warns_if_empty: bool = False
+) -> Plan:
     """Returns the plan of a lane's epochs, shuffled and one after another. None is endless.
 
     Without `fetches`, the blocks of an indexed split hold only the numbers of its examples.
     """
     epochs = shuffled(epochs)
-    repetition = _Repetition(epochs, last_epoch)
+    repetition = _Repetition(epochs, last_epoch, warns_if_empty)
     plan = epochs.plan(0)
     if not fetches:
         plan = dataclasses.replace(plan, steps=(), schema=epochs.schema)

@@ -62,8 +62,9 @@ class Progress:
         undrawn = table[self.next - first :]
         drawn = [table[number - first] for number in self.waiting if number in held]
         for number, start, stop in self.parts:
-            if number in held:
-                drawn.append(_narrowed(table[number - first], start, stop))
+            # A release that corrects an example may shorten it, as by taking off a second EOS.
+            if number in held and start < (size := table[number - first, pieces.SIZE]):
+                drawn.append(_narrowed(table[number - first], start, min(stop, size)))
         if not drawn:
             return undrawn
         drawn.sort(key=lambda piece: piece[pieces.NUMBER])

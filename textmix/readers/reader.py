@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import enum
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -46,6 +47,7 @@ class Link:
       pieces: One for each example. See `core.pieces`.
       examples: Their values.
       carried: The counts that came after the last example, and so belong to the next.
+      skipped: For each example, how many of its first tokens its piece leaves out, if any does.
       is_last: Whether the task ends here.
       only_counts: Whether it ends the task. Its one piece is then marked as dropped, and holds what
         was counted after the last example, so that those counts reach the statistics too.
@@ -60,7 +62,16 @@ class Link:
     is_last: bool = False
     only_counts: bool = False
     streak: EmptyStreak = EmptyStreak()
+    skipped: np.ndarray | None = None
     following: Link | None = None
+
+
+class SpareToken(enum.Enum):
+    """What becomes of a stored row that is one token longer than a row, such as 2,049 for 2,048."""
+
+    SPLIT = "It is split like a document, which leaves a segment of one token."
+    CUT = "Its last token is cut."
+    AS_INPUT = "Its first token is no target, and only the input before the second."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +84,7 @@ class Fit:
       overflow: "drop" or "error" if an example that is longer than a row meets that.
       drops_empty: Whether an example with no tokens is dropped.
       drops_lossless: Whether an example is dropped if cutting it has left it no loss.
+      spare_token: What becomes of an example that is one token longer than a row.
     """
 
     room: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -80,6 +92,7 @@ class Fit:
     overflow: str | None = None
     drops_empty: bool = False
     drops_lossless: bool = False
+    spare_token: SpareToken = SpareToken.SPLIT
 
 
 class Reader(abc.ABC):
@@ -160,6 +173,7 @@ class Reader(abc.ABC):
         np.add.at(carried, kinds[is_late], amounts[is_late])
 
         examples, lengths = self._measure(block, table)
+        skipped = self._without_spare_token(table, lengths)
         self._fit_to_rows(table, lengths)
 
         streak = EmptyStreak()
@@ -167,7 +181,21 @@ class Reader(abc.ABC):
             streak = previous.streak.after(table[:, pieces.NOTES : pieces.SIZE].sum(axis=0))
             streak.check(self.plan)
         after = Bookmark(state, before.number + len(block))
-        return Link(before, after, table, examples, carried, streak=streak)
+        return Link(before, after, table, examples, carried, streak=streak, skipped=skipped)
+
+    def _without_spare_token(
+        self, table: np.ndarray, lengths: dict[str, np.ndarray]
+    ) -> np.ndarray | None:
+        """Shortens the examples that are one token too long. Returns `Link.skipped`."""
+        if self._fit.spare_token is SpareToken.SPLIT:
+            return None
+        ((key, room),) = self._fit.room.items()
+        spare = (lengths[key] == room + 1).astype(np.int64)
+        lengths[key] = lengths[key] - spare
+        if self._fit.spare_token is SpareToken.AS_INPUT:
+            return spare
+        table[:, pieces.NOTES + Count.TOKENS_CUT] += spare
+        return None
 
     def _fit_to_rows(self, table: np.ndarray, lengths: dict[str, np.ndarray]) -> None:
         """Enters the examples' sizes, and drops those that no row may take."""

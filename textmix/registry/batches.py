@@ -19,7 +19,9 @@ from textmix.core import providers
 from textmix.core.errors import TextmixError, check_positive
 from textmix.core.lazy import tf
 from textmix.core.shards import ShardInfo
+from textmix.core.streams import State, Stream
 from textmix.definitions import Provider
+from textmix.guards import start_checks
 from textmix.readers.plans import Plan
 from textmix.registry.mixture import Mixture
 from textmix.registry.task import Task
@@ -62,6 +64,17 @@ def batched(plan: Plan, batch_size: int | None, drop_remainder: bool) -> tf.data
     return tfdata.bridge.as_dataset(dataclasses.replace(plan, batch_size=batch_size))
 
 
+def _checked_at_start(plan: Plan, provider: Provider, split: str) -> Plan:
+    """Returns a plan that checks the files, unless it goes on from a checkpoint."""
+
+    def start(state: State) -> Stream:
+        if state is None:
+            start_checks.check(provider, split)
+        return plan.start(state)
+
+    return dataclasses.replace(plan, start=start)
+
+
 def _refuses_seqios_arguments(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -82,7 +95,7 @@ def get_dataset(
     name: str | Task | Mixture,
     split: str = "train",
     *,
-    sequence_length: Mapping[str, int] | None = None,
+    sequence_length: Mapping[str, int] | int | None = None,
     feature_converter: FeatureConverter | None = None,
     batch_size: int | None = None,
     shuffle: bool = False,
@@ -98,7 +111,8 @@ def get_dataset(
     Args:
       name: A registered name, a Task or a Mixture.
       split: The split to read.
-      sequence_length: The most tokens of each feature. Longer examples are trimmed.
+      sequence_length: The most tokens of each feature, or a number for the one token feature.
+        Longer examples are trimmed.
       feature_converter: Makes the features that a model reads.
       batch_size: Gives batches of fully static shape. Without a converter, the output features
         are packed as by `trim_and_pack_dataset`.
@@ -114,7 +128,7 @@ def get_dataset(
     provider = providers.find(name)
     given = arguments.checked(
         split,
-        sequence_length,
+        arguments.lengths_by_feature(provider, sequence_length),
         shuffle=shuffle,
         seed=seed,
         num_epochs=num_epochs,
@@ -125,5 +139,7 @@ def get_dataset(
     if service is not None:
         services.jobs.check_provider(provider, given.split, use_cached, service)
     if feature_converter is None and batch_size is None:
-        return tfdata.bridge.as_dataset(examples_plan(provider, given, Outputs(sequence_length)))
-    return batched(rows_plan(provider, given, feature_converter), batch_size, drop_remainder)
+        plan = examples_plan(provider, given, Outputs(given.sequence_length))
+    else:
+        plan = rows_plan(provider, given, feature_converter)
+    return batched(_checked_at_start(plan, provider, given.split), batch_size, drop_remainder)

@@ -27,6 +27,7 @@ from textmix.core.providers import SourceInfo
 from textmix.core.shards import ShardInfo
 from textmix.core.steps import describe
 from textmix.definitions import TaskDefinition
+from textmix.guards import stored_ids
 from textmix.preprocessors.pipeline import Preprocessor
 from textmix.preprocessors.placeholder import CacheDatasetPlaceholder, keep_fields
 from textmix.readers import exclusions
@@ -254,9 +255,13 @@ class Task(TaskDefinition):
     def _bound(self, before_cache: bool, lengths: Mapping[str, Any] | None) -> list[Preprocessor]:
         """Returns the steps before the cache, or the others. With no cache, all come after."""
         mark = -1 if self._cache_index is None else self._cache_index
-        offered = {"output_features": self.output_features, "sequence_length": lengths}
+
+        def bound(index: int, step: Function) -> Function:
+            features = stored_ids.features_at(self, index)
+            return add_kwargs_to_transform(step, output_features=features, sequence_length=lengths)
+
         return [
-            Preprocessor(index, add_kwargs_to_transform(step, **offered))
+            Preprocessor(index, bound(index, step))
             for index, step in enumerate(self.preprocessors)
             if (index < mark if before_cache else index > mark)
         ]

@@ -71,6 +71,8 @@ class ArrowDataSource(ChunkedSource):
       defaults: The value of each field that may be missing or null, by name or dotted path.
     """
 
+    _has_columns = True
+
     def __init__(
         self,
         splits: Iterable[str],

@@ -38,6 +38,7 @@ class DataSource(abc.ABC):
     """
 
     _gives_ids = False  # Whether every id that it gives is a token, and none is padding.
+    _has_columns = False  # Whether it is a table of ours, in which a column may hold ids.
     _cuts_by_bytes = False  # Whether its pieces end at the same records, whatever is parsed.
 
     def __init__(
@@ -108,6 +109,11 @@ class DataSource(abc.ABC):
     def _chosen_fields(self) -> Sequence[str] | None:
         """Returns the fields that the source was told to read, or None if it reads them all."""
         return None
+
+    @property
+    def _innermost(self) -> DataSource:
+        """The source that reads the data, where this one only takes splits out of it."""
+        return self
 
     def _check_split(self, split: str) -> None:
         if split not in self.splits:
@@ -218,7 +224,7 @@ class EngineSource(DataSource):
         lane = defaults.one_pass(shuffle=shuffle, seed=seeds.or_random(seed), shard=shard)
         plan = epochs.repeated(opened.epochs(lane, Budget()))
         if self._gives_ids:
-            plan = dataclasses.replace(plan, schema=plan.schema.of_token_file())
+            plan = dataclasses.replace(plan, schema=plan.schema.of_stored_ids(["targets"]))
         return tfdata.bridge.as_dataset(plan)
 
 
@@ -278,6 +284,10 @@ class _HoldoutSource(ChunkedSource):
                 f"splits {list(own)}. Name them otherwise."
             )
         return (*own, *new)
+
+    @property
+    def _innermost(self) -> DataSource:
+        return self._source._innermost
 
     def _origin(self, split: str) -> str:
         self._check_split(split)

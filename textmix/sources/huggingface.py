@@ -72,6 +72,8 @@ class HuggingFaceDataSource(ChunkedSource):
       defaults: The value of each field that may be missing or null, by name or dotted path.
     """
 
+    _has_columns = True
+
     def __init__(
         self,
         dataset: files.PathLike | Mapping[str, Any],

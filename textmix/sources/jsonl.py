@@ -36,6 +36,7 @@ class JsonlDataSource(PatternSource):
       defaults: The value of each field that may be missing or null, by name or dotted path.
     """
 
+    _has_columns = True
     _cuts_by_bytes = True
 
     def __init__(

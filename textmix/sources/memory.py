@@ -176,6 +176,8 @@ class InMemoryDataSource(ChunkedSource):
     read as JSON Lines would be. An empty split takes its features from another split.
     """
 
+    _has_columns = True
+
     def __init__(self, split_to_examples: Mapping[str, Iterable[Any]]):
         if not isinstance(split_to_examples, Mapping):
             raise TextmixError("Give the examples by split, as {'train': [example, ...]}.")

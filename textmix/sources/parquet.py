@@ -28,6 +28,8 @@ class ParquetDataSource(PatternSource):
       defaults: The value of each field that may be missing or null, by name or dotted path.
     """
 
+    _has_columns = True
+
     def __init__(
         self,
         split_to_filepattern: Mapping[str, files.Patterns],

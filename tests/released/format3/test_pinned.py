@@ -13,6 +13,8 @@ import tensorflow as tf
 import textmix
 from tests.released.format3 import data, playing, runs, tasks
 from tests.released.test_released import assert_holds, skip_without_extras
+from textmix.compiler import default_bos
+from textmix.core.streams import STATE_VERSION
 
 # One or two of each kind, among those that take a small part of a second.
 QUICK = re.compile(
@@ -39,6 +41,12 @@ def marked(names):
     ]
 
 
+@pytest.fixture
+def released_bos(monkeypatch):
+    """Gives a new run the release's default BOS. A restored run must keep that by itself."""
+    monkeypatch.setattr(default_bos, "FIRST_FORMAT", STATE_VERSION + 1)
+
+
 @pytest.fixture(autouse=True)
 def has_extras(name):
     skip_without_extras(name)
@@ -53,7 +61,7 @@ def test_a_restored_run_gives_the_released_batches(name, released_store):
 
 
 @pytest.mark.parametrize("name", marked(name for name, run in runs.RUNS.items() if not run.origin))
-def test_a_new_run_gives_the_released_batches(name, released_store):
+def test_a_new_run_gives_the_released_batches(name, released_store, released_bos):
     assert playing.from_the_start(runs.RUNS[name], released_store) == playing.pinned("new", name)
 
 
@@ -64,7 +72,7 @@ def test_a_state_of_an_earlier_format_goes_on_as_in_the_release(name, released_s
 
 
 @pytest.mark.parametrize("name", marked(runs.DATASETS))
-def test_a_new_dataset_gives_the_released_elements(name, released_store):
+def test_a_new_dataset_gives_the_released_elements(name, released_store, released_bos):
     dataset = runs.DATASETS[name]
     outcome = playing.taken(dataset.iterator(released_store), dataset.step + dataset.count)
     assert outcome == playing.pinned("new", name)

@@ -21,6 +21,7 @@ from textmix.core.once import Lazy
 from textmix.core.projection import Projection
 from textmix.core.reports import Reporter
 from textmix.definitions import TaskDefinition, start_of
+from textmix.guards import unread_masks
 from textmix.order import defaults
 from textmix.order.orders import LaneOrder
 from textmix.preprocessors import roles
@@ -128,6 +129,7 @@ class CompiledSplit:
             self._with_ids = functools.cache(self._documents.with_stated_ids)
         self.start = start_of(task, source)
         self.pipeline = self.start.apply(task._steps(True, None), seed)
+        unread_masks.check(task, self.pipeline)
 
     def job_start(self, job: Job) -> tuple[Pipeline, places.Places | None]:
         """Returns the pipeline of a job's records, and what follows their places, if any."""

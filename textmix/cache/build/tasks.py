@@ -15,6 +15,7 @@ from textmix.core import providers
 from textmix.core.errors import TextmixError, check_positive
 from textmix.core.shards import ShardInfo
 from textmix.definitions import TaskDefinition
+from textmix.guards import start_checks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,7 @@ def folder_for(task: TaskDefinition, cache_dir: files.PathLike) -> str:
 
 
 def planned(task: TaskDefinition, cache_dir: files.PathLike, options: Options) -> TaskBuild:
+    start_checks.check(task, "train")
     folder = folder_for(task, cache_dir)
     with explained(task.name, folder):
         return TaskBuild(
