@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from textmix import files
 from textmix.core.lazy import tf
@@ -19,6 +19,14 @@ from textmix.sources.base import DataSource
 
 Provider = DatasetProviderBase
 StageRates = dict[int, dict[Provider, float]]  # From each stage's point on, each member's rate.
+Unit = Literal["examples", "tokens"]
+
+
+class Units(NamedTuple):
+    """The unit of a mixture's rates. With `are_implied`, one that states none may have tokens."""
+
+    unit: Unit = "examples"
+    are_implied: bool = True
 
 
 class TaskDefinition(DatasetProviderBase):
@@ -77,11 +85,13 @@ class MixtureDefinition(DatasetProviderBase):
     Attributes:
       _stages: From each stage's point on, each direct member with its rate or function.
       _caps: The most epochs of each task that has a cap, here or in a sub-mixture.
+      _rate_unit: The one that it states, if any. `_units` gives the one that holds.
     """
 
     _stages: dict[int, list[tuple[Provider, Any]]]
-    _caps: dict[str, int]
-    _rate_unit: Literal["examples", "tokens"]
+    _caps: dict[str, float]
+    _rate_unit: Unit | None
+    _stage_unit: Literal["steps"] | None = None
     _stop_on_empty: bool
     _sample_fn: Callable[..., tf.data.Dataset]
 
@@ -95,7 +105,11 @@ class MixtureDefinition(DatasetProviderBase):
         """Whether a user's `sample_fn` mixes its members."""
 
     @abc.abstractmethod
-    def _stage_rates(self, split: str, use_cached: bool) -> StageRates:
+    def _units(self, outer: Units) -> Units:
+        """Returns its units within a mixture that has these, or else `Units()`."""
+
+    @abc.abstractmethod
+    def _stage_rates(self, split: str, use_cached: bool, units: Units) -> StageRates:
         """Returns the rates of the members that have a split. It calls those that are functions."""
 
     @abc.abstractmethod
@@ -109,7 +123,7 @@ def tasks_of(provider: Provider) -> Sequence[Provider]:
     return provider.tasks if isinstance(provider, MixtureDefinition) else [provider]
 
 
-def caps_of(provider: Provider) -> Mapping[str, int]:
+def caps_of(provider: Provider) -> Mapping[str, float]:
     return provider._caps if isinstance(provider, MixtureDefinition) else {}
 
 

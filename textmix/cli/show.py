@@ -1,5 +1,6 @@
 """`textmix show`."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -69,6 +70,7 @@ def run(values: flags.FlagValues) -> None:
         seed=values.seed,
         use_cached=values.use_cached,
     )
+    given = dataclasses.replace(given, is_preview=True)
     examples = _examples(examples_plan(provider, given, Outputs(lengths)))
     for number, example in enumerate(itertools.islice(examples, values.examples), 1):
         print(f"Example {number}")

@@ -20,6 +20,7 @@ class DatasetArguments:
     Attributes:
       since_format: That of the state or checkpoint in which the run began. A default that has
         changed since that release stays as it was.
+      is_preview: Whether only the first few examples are wanted, so that no step need pass.
     """
 
     split: str = "train"
@@ -31,6 +32,7 @@ class DatasetArguments:
     use_cached: bool = False
     service: str | None = None
     since_format: int = STATE_VERSION
+    is_preview: bool = False
 
 
 def lengths_by_feature(provider: Provider, sequence_length: Any) -> Any:

@@ -14,7 +14,7 @@ from textmix.cache.read.stored_split import StoredSplit
 from textmix.compiler.tasks import CompiledTask, Outputs, compile_task
 from textmix.core.errors import TextmixError
 from textmix.core.shards import WHOLE, ShardInfo
-from textmix.definitions import MixtureDefinition, StageRates, TaskDefinition
+from textmix.definitions import MixtureDefinition, StageRates, TaskDefinition, Units
 from textmix.order import format1, kinds
 from textmix.order.orders import Order
 from textmix.readers.exclusions import Exclusions
@@ -67,7 +67,7 @@ class HostResources:
         self._caches: dict[tuple[TaskData, bool], StoredSplit] = {}
         self._compiled: dict[tuple[TaskData, str, int, bool], CompiledTask] = {}
         self._exclusions: dict[TaskDefinition, Exclusions] = {}
-        self._rates: dict[tuple[MixtureDefinition, str], StageRates] = {}
+        self._rates: dict[tuple[MixtureDefinition, str, Units], StageRates] = {}
         self._remotes: dict[Hashable, Remote] = {}
 
     def renewed(self) -> HostResources:
@@ -121,9 +121,11 @@ class HostResources:
     def exclusions(self, task: TaskDefinition) -> Exclusions:
         return self._once(self._exclusions, task, task._exclusions)
 
-    def stage_rates(self, mixture: MixtureDefinition, split: str, use_cached: bool) -> StageRates:
-        count = functools.partial(mixture._stage_rates, split, use_cached)
-        return self._once(self._rates, (mixture, split), count)
+    def stage_rates(
+        self, mixture: MixtureDefinition, split: str, use_cached: bool, units: Units
+    ) -> StageRates:
+        count = functools.partial(mixture._stage_rates, split, use_cached, units)
+        return self._once(self._rates, (mixture, split, units), count)
 
     def remote(
         self, key: Hashable, make_plan: Callable[[HostResources], Plan], label: str

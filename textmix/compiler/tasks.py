@@ -124,8 +124,12 @@ class CompiledTask:
                 "works on a tf.data.Dataset, and in some older caches. Use map_python or "
                 "filter_python for such a step, or build the cache again with --overwrite."
             )
-        transforms = (exclusions.step(pipeline.source.schema), *pipeline.transforms)
-        pipeline = dataclasses.replace(pipeline, transforms=transforms)
+        return self.dropping(exclusions.step(pipeline.source.schema))
+
+    def dropping(self, step: Step) -> CompiledTask:
+        """Returns the task with a first step that goes by the documents' ids."""
+        pipeline = self.with_ids.pipeline
+        pipeline = dataclasses.replace(pipeline, transforms=(step, *pipeline.transforms))
         return dataclasses.replace(self, pipeline=pipeline, is_stored=False)
 
     @functools.cached_property

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 
 from textmix import tfdata
 from textmix.cache.read.splits import CacheVersion
-from textmix.compiler import common_schema, user_datasets
+from textmix.compiler import common_schema, queue_names, user_datasets
 from textmix.compiler.arguments import DatasetArguments
 from textmix.compiler.resources import HostResources, TaskData
 from textmix.compiler.task_leaves import TaskLeaf
@@ -26,6 +28,7 @@ from textmix.definitions import (
     Provider,
     StageRates,
     TaskDefinition,
+    Units,
     caps_of,
     label_of,
     tasks_of,
@@ -39,9 +42,12 @@ from textmix.migrations import orders as released_orders
 from textmix.order import defaults
 from textmix.order.orders import LaneOrder, Order
 from textmix.readers.budgets import Budget
+from textmix.readers.caps import LastPass
 from textmix.readers.exclusions import Exclusions
 from textmix.readers.plans import Plan
 from textmix.schedule.tree import Node
+
+_IMPLIES_UNITS_SINCE = 4  # In the runs of earlier state formats, no rate_unit means examples.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +59,14 @@ class RunChanges:
       versions: For each cached task that has joined the run, the versions that it has had.
       exclusions: The list of each task that has one. With None, each has its own.
       steered: Rates that replace the mixture's. Their tasks become members of the root.
+      queues: The name of the queue at each place of the tree, where an edit has fixed it.
     """
 
     host_lanes: int = 1
     versions: Mapping[str, Sequence[CacheVersion]] = dataclasses.field(default_factory=dict)
     exclusions: Mapping[str, Exclusions] | None = None
     steered: Mapping[Provider, float] = dataclasses.field(default_factory=dict)
+    queues: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,24 +74,31 @@ class _Member:
     """A task or mixture at its place in a tree.
 
     Attributes:
+      units: Those of its rates, if it is a mixture.
       share: Its part of the whole mixture, in the stage where that is largest.
       cap: Its `max_epochs`.
       parent: The mixture that draws from it.
+      place: Its name in `queue_names`.
     """
 
     provider: Provider
     seed: int
+    units: Units
     share: float = 1.0
-    cap: int | None = None
+    cap: float | None = None
     parent: MixtureDefinition | None = None
+    place: str = ""
 
-    def child(self, provider: Provider, share: float, caps: Mapping[str, int]) -> _Member:
+    def child(self, provider: Provider, share: float, caps: Mapping[str, float]) -> _Member:
         assert isinstance(self.provider, MixtureDefinition)
         share = self.share * float(share)
+        place = queue_names.place_below(self.place, provider.name)
         if isinstance(provider, MixtureDefinition):
             seed = seeds.derive(self.seed, provider.name)
-            return _Member(provider, seed, share, None, self.provider)
-        return _Member(provider, self.seed, share, caps.get(provider.name), self.provider)
+            units = provider._units(self.units)
+            return _Member(provider, seed, units, share, None, self.provider, place)
+        cap = caps.get(provider.name)
+        return _Member(provider, self.seed, self.units, share, cap, self.provider, place)
 
 
 def own_mixing(provider: Provider) -> str | None:
@@ -102,17 +117,21 @@ def _shares(stages: Sequence[Mapping[Provider, float]], members: Sequence[Provid
     return shares / shares.sum(axis=1, keepdims=True)
 
 
-def _summary(mixture: MixtureDefinition, stages: StageRates) -> dict[str, Any]:
+def _summary(mixture: MixtureDefinition, stages: StageRates, units: Units) -> dict[str, Any]:
     """Returns what a state records of a mixture."""
-    summary = {
-        "unit": mixture._rate_unit,
+    summary: dict[str, Any] = {
+        "unit": units.unit,
         "stop_on_empty": mixture._stop_on_empty,
         "stages": [
             [point, {member.name: rate for member, rate in rates.items()}]
             for point, rates in stages.items()
         ],
     }
-    return summary | {"max_epochs": mixture._caps} if mixture._caps else summary
+    if mixture._stage_unit:
+        summary["stage_unit"] = mixture._stage_unit
+    if mixture._caps:
+        summary["max_epochs"] = mixture._caps
+    return summary
 
 
 def _for_members(mixture: MixtureDefinition, outputs: Outputs) -> Outputs:
@@ -158,8 +177,16 @@ class Compiler:
         lanes = self.changes.host_lanes if self.changes else 1
         return Budget(share, lanes, self.resources.shared_pieces if lanes > 1 else None)
 
-    def stage_rates(self, mixture: MixtureDefinition) -> StageRates:
-        return self.resources.stage_rates(mixture, self.arguments.split, self.arguments.use_cached)
+    def root(self, provider: Provider, share: float = 1.0) -> _Member:
+        """Returns a task or mixture as the top of a tree."""
+        units = Units(are_implied=self.arguments.since_format >= _IMPLIES_UNITS_SINCE)
+        if isinstance(provider, MixtureDefinition):
+            units = provider._units(units)
+        return _Member(provider, self.arguments.seed, units, share)
+
+    def stage_rates(self, mixture: MixtureDefinition, units: Units) -> StageRates:
+        arguments = self.arguments
+        return self.resources.stage_rates(mixture, arguments.split, arguments.use_cached, units)
 
     def _new_order(self, member: _Member, buffer: int | None) -> Order:
         arguments = self.arguments
@@ -186,7 +213,14 @@ class Compiler:
         return self.orders[name]
 
     def _last_epoch(self, member: _Member) -> int | None:
-        return min(filter(None, [self.arguments.num_epochs, member.cap]), default=None)
+        passes = None if member.cap is None else math.ceil(member.cap)
+        return min(filter(None, [self.arguments.num_epochs, passes]), default=None)
+
+    def _last_pass(self, member: _Member) -> LastPass | None:
+        """Returns the pass that a fractional cap cuts short, if the run reaches it."""
+        if member.cap is None or member.cap >= (self._last_epoch(member) or 0):
+            return None
+        return LastPass.of(member.cap)
 
     def _excluded(self, task: TaskDefinition) -> Exclusions | None:
         if self.changes and self.changes.exclusions is not None:
@@ -220,6 +254,7 @@ class Compiler:
                 self.budget(member.share),
                 self.resources,
                 excluded=self._excluded(task) if has_reader else None,
+                last_pass=self._last_pass(member),
                 has_reader=has_reader,
                 service=arguments.service,
             )
@@ -238,6 +273,11 @@ class Compiler:
         provider = member.provider
         order = self._order(name, member)
         last_epoch = self._last_epoch(member)
+        if self._last_pass(member):
+            raise TextmixError(
+                f"{label_of(provider, self.arguments.split)}max_epochs={member.cap} needs the "
+                "documents' ids, which its own get_dataset hides. Give a whole number."
+            )
 
         def plan(lane: ShardInfo) -> Plan:
             compiler = self.for_lane(lane, order)
@@ -276,7 +316,7 @@ class Compiler:
 
         `buffer` replaces a task's `shuffle_buffer_size`.
         """
-        member = _Member(provider, self.arguments.seed, share)
+        member = self.root(provider, share)
         if not isinstance(provider, MixtureDefinition):
             leaf = self._task_leaf(provider.name, member, outputs, buffer=buffer)
             return leaf.examples(self.arguments.shard)
@@ -286,14 +326,16 @@ class Compiler:
         tree = MixtureTree(self, provider, outputs, share=share, in_place=True)
         return self.plan(tree.engine(RowLayout(tree.schema)), share)
 
-    def plan(self, engine: Engine, share: float = 1.0) -> Plan:
-        """Returns the plan of an engine's rows."""
-        plan = engine.plan(self.arguments.shard, self.budget(share).load)
+    def plan(self, engine: Engine, share: float = 1.0, batch_size: int | None = None) -> Plan:
+        """Returns the plan of an engine's rows, of which each step takes `batch_size`."""
+        if self.arguments.is_preview:
+            batch_size = sys.maxsize
+        plan = engine.plan(self.arguments.shard, self.budget(share).load, batch_size)
         return dataclasses.replace(plan, start=nested_states.accepting(plan.start, engine))
 
     def _sampled(self, whole: _Member, mixture: MixtureDefinition, outputs: Outputs) -> Plan:
         """Returns the plan of a mixture whose `sample_fn` mixes its members' datasets."""
-        stages = self.stage_rates(mixture)
+        stages = self.stage_rates(mixture, whole.units)
         members = sorted(stages[0], key=lambda member: member.name)
         (shares,) = _shares([stages[0]], members)
         leaves = [
@@ -314,7 +356,7 @@ class Compiler:
         mixed = mixture._sample_fn(datasets, shares.tolist(), seed)
 
         def fingerprints() -> Fingerprints:
-            own = Fingerprints(mixtures={mixture.name: _summary(mixture, stages)})
+            own = Fingerprints(mixtures={mixture.name: _summary(mixture, stages, whole.units)})
             return Fingerprints.of_all([*(leaf.fingerprints() for leaf in reversed(leaves)), own])
 
         plan = user_datasets.plan_of(mixed, mixture, self.arguments)
@@ -375,7 +417,7 @@ class MixtureTree:
         self._mixtures: dict[str, dict[str, Any]] = {}
         self._queues: dict[str, list[int]] = {}  # Those of each provider, by its name.
 
-        whole = _Member(provider, compiler.arguments.seed, share)
+        whole = compiler.root(provider, share)
         if isinstance(provider, MixtureDefinition) and (in_place or not own_mixing(provider)):
             self._outputs = _for_members(provider, outputs)
             steered = compiler.changes.steered if compiler.changes else {}
@@ -394,7 +436,9 @@ class MixtureTree:
         queues = self._queues.setdefault(provider.name, [])
         if queues and member.cap:  # A second queue would give each example again.
             return Node(provider.name, queues[0])
-        name = f"{provider.name} ({len(queues) + 1})" if queues else provider.name
+        name = queue_names.default_name(provider.name, len(queues))
+        if changes := self._compiler.changes:
+            name = changes.queues.get(member.place, name)
 
         outputs = self._outputs
         if all(map(self._gives_whole, tasks_of(provider))):
@@ -414,8 +458,8 @@ class MixtureTree:
     def _mixture(
         self, whole: _Member, mixture: MixtureDefinition, steered: Mapping[Provider, float]
     ) -> Node:
-        stages = self._compiler.stage_rates(mixture)
-        self._mixtures.setdefault(mixture.name, _summary(mixture, stages))
+        stages = self._compiler.stage_rates(mixture, whole.units)
+        self._mixtures.setdefault(mixture.name, _summary(mixture, stages, whole.units))
         direct = {member for rates in stages.values() for member in rates}
         members = sorted(direct, key=lambda member: member.name)
         shares = _shares(list(stages.values()), members).max(axis=0)
@@ -435,8 +479,9 @@ class MixtureTree:
             mixture.name,
             members=tuple(sorted(nodes, key=lambda node: node.name)),
             stages=dict(self._mixtures[mixture.name]["stages"]),
-            unit=mixture._rate_unit,
+            unit=whole.units.unit,
             stops_on_empty=mixture._stop_on_empty,
+            counts_steps=mixture._stage_unit == "steps",
         )
 
     def engine(

@@ -138,6 +138,14 @@ class Block:
         owners = np.cumsum(keep) - keep
         return self.counting(reason, ~keep).regrouped(columns.take(self.data, kept), kept, owners)
 
+    def only(self, keep: np.ndarray) -> "Block":
+        """Like `filtered`, where the others are no loss, as they are no part of the task."""
+        if keep.all():
+            return self
+        kept = np.flatnonzero(keep)
+        block = self.regrouped(columns.take(self.data, kept), kept, np.cumsum(keep) - keep)
+        return dataclasses.replace(block, tally=_merged(block.tally))
+
     def split(self, at: int) -> tuple["Block", "Block"]:
         """Returns the examples before an index, and the rest."""
         (early, late), (first, last) = _split(self.tally, at), _split(self.continued, at)
@@ -145,6 +153,16 @@ class Block:
             Block(self.data.slice(0, at), self.meta[:at], early, first),
             Block(self.data.slice(at), self.meta[at:], late, last),
         )
+
+
+def _merged(tally: np.ndarray) -> np.ndarray:
+    """Adds up the neighbouring entries of a tally that differ only in their amount."""
+    if not len(tally):
+        return tally
+    is_first = np.append(True, (tally[1:, :3] != tally[:-1, :3]).any(axis=1))
+    merged = tally[is_first]
+    merged[:, 3] = np.add.reduceat(tally[:, 3], np.flatnonzero(is_first))
+    return merged
 
 
 def _split(entries: np.ndarray, at: int) -> tuple[np.ndarray, np.ndarray]:

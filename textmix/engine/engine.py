@@ -33,7 +33,7 @@ from textmix.readers.reader import Fit, Reader, SpareToken
 from textmix.readers.streamed import StreamedReader
 from textmix.runtime import threads
 from textmix.schedule import states
-from textmix.schedule.lanes import Lane, Placed, Position
+from textmix.schedule.lanes import Clock, Lane, Placed, Position
 from textmix.schedule.mixing import NEVER
 from textmix.schedule.tree import Node, Tree
 
@@ -142,9 +142,11 @@ class Engine:
         fit = dataclasses.replace(self.fit, spare_token=self.spare_token_of(leaf))
         if edits is None:
             examples = functools.partial(leaf.examples, shard)
-            return StreamedReader(examples, self.before[queue], fit, leaf.excluded)
+            return StreamedReader(examples, self.before[queue], fit, leaf.excluded, leaf.last_pass)
         places = functools.partial(leaf.places, shard, lengths_only)
-        return IndexedReader(places, edits, leaf.names_documents, fit, leaf.excluded)
+        return IndexedReader(
+            places, edits, leaf.names_documents, fit, leaf.excluded, leaf.last_pass
+        )
 
     def lane(self, shard: ShardInfo, lengths_only: bool = False) -> Lane:
         """Returns a lane with readers of its own.
@@ -166,23 +168,30 @@ class Engine:
         )
 
     def advance(
-        self, lane: Lane, position: Position, rows: int, tokens: int = NEVER
+        self,
+        lane: Lane,
+        position: Position,
+        rows: int,
+        tokens: int = NEVER,
+        clock: Clock | None = None,
     ) -> tuple[Placed, Position]:
         """Like `Lane.advance`, but counts the pieces, and makes up for rows that a step drops."""
         if any(step.may_drop for step in self.after):
-            placed, position = self._advance_past_filters(lane, position, rows)
+            placed, position = self._advance_past_filters(lane, position, rows, clock)
         else:
-            placed, position = lane.advance(position, rows, tokens)
+            placed, position = lane.advance(position, rows, tokens, clock)
         return placed, lane.counted(position, placed, rows)
 
     def _advance_past_filters(
-        self, lane: Lane, position: Position, rows: int
+        self, lane: Lane, position: Position, rows: int, clock: Clock | None
     ) -> tuple[Placed, Position]:
         queues = position.queues  # The later links hang on these.
         tables = []
         kept_rows = 0
         while kept_rows < rows:
-            placed, position = lane.advance(position, rows - kept_rows)
+            # Only the rows that are kept bring a step nearer.
+            in_stages = lane.rows_in_stages(position, clock and clock.later(kept_rows))
+            placed, position = lane.advance(position, min(rows - kept_rows, in_stages))
             is_kept = np.zeros(placed.rows + 1, bool)
             is_kept[self._convert(self._fill_all(lane, placed)).meta[:, INDEX]] = True
 
@@ -195,6 +204,8 @@ class Engine:
             kept_rows += int(is_kept.sum())
             if not placed.rows:
                 break
+            if clock and lane.tree.stepped:
+                _, position = lane.advance(position, 0, clock=clock.later(kept_rows))
         return Placed(np.concatenate(tables), kept_rows, queues, placed.queue_of_member), position
 
     def _fill_all(self, lane: Lane, placed: Placed) -> Block:
@@ -227,24 +238,45 @@ class Engine:
         tally = np.column_stack([ends[noted, ROW], tasks, kinds, notes[noted, kinds]])
         return Block(rows.data, rows.meta, np.concatenate([blocks.NO_TALLY, tally]), rows.continued)
 
-    def _jobs(self, lane: Lane, state: State) -> Iterator[tuple[Any, State]]:
-        position = states.resume(lane, state or states.blank())
+    def _jobs(
+        self, lane: Lane, batch_size: int | None, state: State
+    ) -> Iterator[tuple[Any, State]]:
+        state = state or states.blank()
+        position = states.resume(lane, state)
+        clock = (
+            Clock(state.get("rows", 0), batch_size) if batch_size and lane.tree.stepped else None
+        )
         most = min(max(_BLOCK_POSITIONS // max(self.row_size, 1), 1), _BLOCK_ROWS)
         rows = max(most // _FIRST_BLOCK_SHARE, 1)
         while True:
-            placed, position = self.advance(lane, position, rows, _BLOCK_POSITIONS)
+            placed, position = self.advance(lane, position, rows, _BLOCK_POSITIONS, clock)
             if not len(placed.pieces):
                 return
-            yield functools.partial(self._block, lane, placed), states.save(lane, position)
+
+            state = states.save(lane, position)
+            if clock:
+                clock = clock.later(placed.rows)
+                state["rows"] = clock.row
+            yield functools.partial(self._block, lane, placed), state
             rows = min(2 * rows, most)
 
-    def stream(self, shard: ShardInfo, share: float, state: State) -> Stream:
+    def stream(
+        self, shard: ShardInfo, share: float, batch_size: int | None, state: State
+    ) -> Stream:
         """Yields all the rows of one lane. `share` is its part of the process's work."""
-        return threads.in_parallel(self._jobs(self.lane(shard), state), threads.lookahead(share))
+        jobs = self._jobs(self.lane(shard), batch_size, state)
+        return threads.in_parallel(jobs, threads.lookahead(share))
 
-    def plan(self, shard: ShardInfo, share: float) -> Plan:
+    def plan(self, shard: ShardInfo, share: float, batch_size: int | None = None) -> Plan:
+        """Returns the plan of one lane's rows, of which each step takes `batch_size`."""
+        if batch_size is None and self._tree.stepped:
+            raise TextmixError(
+                f"{self.label}stage_unit='steps' needs a Loader, or textmix.get_dataset with a "
+                "batch_size. Steps are also unknown behind a sample_fn, or a converter's own "
+                "tf.data code."
+            )
         return Plan(
-            functools.partial(self.stream, shard, share),
+            functools.partial(self.stream, shard, share, batch_size),
             self.schema,
             label=self.label,
             share=share,

@@ -19,6 +19,7 @@ class TaskFingerprint:
       fields: The fields that are parsed. They fill the shuffle's pools, and so decide the order.
       lengths: The run's, if they decide how many examples a record gives.
       exclusions: A digest of its list, if a step drops those documents. Such a list cannot change.
+      subset: A digest of its definition, if it is a subset.
     """
 
     data: str | None = None
@@ -30,6 +31,7 @@ class TaskFingerprint:
     fields: Sequence[str] | None = None
     lengths: Mapping[str, Any] | None = None
     exclusions: str | None = None
+    subset: str | None = None
 
     def parts(self) -> dict[str, Any]:
         """Returns those that are known, by name."""

@@ -13,7 +13,7 @@ from textmix.core.blocks import Count
 from textmix.core.shards import ShardInfo
 from textmix.engine.engine import Engine
 from textmix.schedule import states
-from textmix.schedule.lanes import Lane, Placed, Position
+from textmix.schedule.lanes import Clock, Lane, Placed, Position
 from textmix.schedule.mixing import ROOT
 from textmix.schedule.packing import EXAMPLES_GIVEN, TOKENS_GIVEN
 
@@ -78,11 +78,12 @@ def span_ends(steps: int) -> np.ndarray:
 class _Follower:
     """Moves one lane on, and stops at the very row where a stage ends."""
 
-    def __init__(self, engine: Engine, lane: Lane, reckon: Reckoner):
+    def __init__(self, engine: Engine, lane: Lane, reckon: Reckoner, step_rows: float | None):
         self._engine = engine
         self._reckon = reckon
         self._lane = lane
-        self._starts = [-(-point // lane.count) for point in engine.root.stages]
+        self._step_rows = step_rows
+        self._starts = engine.root.stage_starts(lane.count)
         self._most_rows = max(_POSITIONS // engine.row_size, 1)
         self._context = list(engine.layout.room).index(context_feature(engine))
 
@@ -98,6 +99,9 @@ class _Follower:
 
     def _ends_stage_early(self, after: Position) -> bool:
         """Returns whether a stage ended before the next row, because its tasks were spent."""
+        if self._engine.root.counts_steps and self._step_rows:
+            clock = Clock(self.rows + 1, self._step_rows)
+            return clock.rows_until(after.members["given"][ROOT]) > 0
         column = TOKENS_GIVEN if self._engine.root.unit == "tokens" else EXAMPLES_GIVEN
         in_row = (after.counts - self.position.counts)[:, column].sum()
         return after.members["given"][ROOT] - self.position.members["given"][ROOT] > in_row
@@ -117,7 +121,8 @@ class _Follower:
         stride = self._most_rows
         while self.rows < row and not self.has_ended:
             wanted = min(stride, row - self.rows)
-            placed, after = self._engine.advance(self._lane, self.position, wanted)
+            clock = Clock(self.rows, self._step_rows) if self._step_rows else None
+            placed, after = self._engine.advance(self._lane, self.position, wanted, clock=clock)
             stage = self._stage(after)
             if stage > len(self.stage_ends):
                 if wanted > 1:
@@ -141,10 +146,14 @@ def follow(
     lane: Lane,
     ends: Sequence[int],
     reckon: Reckoner,
+    step_rows: float | None,
     progress: Callable[[int], object] = lambda rows: None,
 ) -> Course:
-    """Returns the course of one lane. `ends` has the row at which each span ends."""
-    follower = _Follower(engine, lane, reckon)
+    """Returns the course of one lane. `ends` has the row at which each span ends.
+
+    Without `step_rows`, which are the lane's rows in each step, no step passes.
+    """
+    follower = _Follower(engine, lane, reckon, step_rows)
     until_spans = []
     for end in ends:
         follower.go_to(end, progress)
@@ -176,13 +185,14 @@ def replay(
         epochs = np.where(np.isnan(sizes), examples / epoch_examples, epochs)
         return np.column_stack([examples, position.counts[:, TOKENS_GIVEN], epochs])
 
-    ends = (span_ends(steps) * (batch_size // lanes)).tolist()
+    step_rows = batch_size // lanes
+    ends = (span_ends(steps) * step_rows).tolist()
     total = steps * batch_size
     bar = tqdm.tqdm(
         desc="Scheduling", total=total, unit=" rows", delay=2, leave=False, disable=None
     )
     with bar:
         every_lane = (engine.lane(ShardInfo(n, lanes), lengths_only=True) for n in range(lanes))
-        by_lane = (follow(engine, lane, ends, reckon, bar.update) for lane in every_lane)
+        by_lane = (follow(engine, lane, ends, reckon, step_rows, bar.update) for lane in every_lane)
         course = functools.reduce(Course.beside, by_lane)
     return dataclasses.replace(course, stage_ends=course.stage_ends * lanes)

@@ -9,17 +9,23 @@ from textmix.order import dealing
 from textmix.preprocessors import eos
 
 MANY_EPOCHS, HEAVY_CUT, MANY_UNKNOWN, MOST_DROPPED = 4, 0.1, 0.01, 0.5
+MET_SHARE = 0.9
 _NAMED = 5
 
 # For each kind: what is wrong, and the remedy.
 _KINDS = {
     "empty": (
         "No example comes out",
-        "Check the files and filters. An endless run stops with an error at an empty task.",
+        "Check the files, the filters and a subset's `where`. "
+        "An endless run stops with an error at an empty task.",
     ),
     "repeated": (
         "Repeated many times",
         "A model may learn such data by heart. Lower the rate, or give the mixture max_epochs.",
+    ),
+    "share_missed": (
+        "A cap leaves a task less than its share",
+        "The other tasks fill in for it. Raise max_epochs, lower the rate, or add data.",
     ),
     "trimmed": (
         "Heavy trimming",
@@ -69,7 +75,7 @@ _KINDS = {
 
 
 def _faults(
-    task: Mapping[str, Any], planned: bool, is_exact: bool
+    task: Mapping[str, Any], planned: bool, is_exact: bool, unit: str
 ) -> Iterator[tuple[str, float, str]]:
     """Yields the kind, the size and the details of each fault of a task."""
     rough = task["sampled"]
@@ -82,6 +88,10 @@ def _faults(
     if (epochs := task["epochs" if planned else "epochs_per_pass"] or 0) > MANY_EPOCHS + 1e-9:
         when = "" if planned else " in each epoch of the mixture"
         yield "repeated", epochs, f"{number(epochs, not is_exact)} epochs{when}"
+    share = task["token_share" if unit == "tokens" else "example_share"]
+    if (stated := task["share_without_caps"]) and share < MET_SHARE * stated:
+        shares = f"{percent(share, not is_exact)} of the {unit}, not {percent(stated, False)}"
+        yield "share_missed", 1 - share / stated, shares
     for kind in ("without_loss", "overlong"):
         if task[kind]:
             yield kind, task[kind], f"{percent(task[kind], rough)} of the examples"
@@ -103,10 +113,12 @@ def _faults(
             yield kind, task["example_share"], "" if kind == "source" else step["step"]
 
 
-def warnings(tasks: list[dict[str, Any]], planned: bool, is_exact: bool) -> list[dict[str, Any]]:
+def warnings(
+    tasks: list[dict[str, Any]], planned: bool, is_exact: bool, unit: str
+) -> list[dict[str, Any]]:
     """Returns one warning of each kind, which names the worst cases and lists every task."""
     faults = [
-        (task["name"], *fault) for task in tasks for fault in _faults(task, planned, is_exact)
+        (task["name"], *fault) for task in tasks for fault in _faults(task, planned, is_exact, unit)
     ]
     found = []
     for kind, (title, remedy) in _KINDS.items():

@@ -15,7 +15,7 @@ from textmix.compiler.trees import Compiler, RunChanges
 from textmix.converters.base import FeatureConverter
 from textmix.core import providers
 from textmix.core.shards import ShardInfo
-from textmix.definitions import Provider, caps_of
+from textmix.definitions import Provider, Units, caps_of
 from textmix.inspection import dry_run, simulation
 from textmix.inspection.dry_run import EPOCHS, EXAMPLES, TOKENS, Course
 from textmix.inspection.lengths import ratio
@@ -36,14 +36,17 @@ def mixes_itself(provider: Provider) -> bool:
     return is_own or any(map(mixes_itself, direct))
 
 
-def _scheduled(compiler: Compiler, provider: Provider) -> Provider:
+def _scheduled(compiler: Compiler, provider: Provider, outer: Units) -> Provider:
     """Returns a provider with the same tasks and rates, which the schedule mixes."""
     if not isinstance(provider, Mixture) or not mixes_itself(provider):
         return provider
 
-    stages = compiler.stage_rates(provider)
-    plain = {member: _scheduled(compiler, member) for rates in stages.values() for member in rates}
-    mixture = Mixture(provider.name, list(plain.values()), 1, rate_unit=provider._rate_unit)
+    units = provider._units(outer)
+    stages = compiler.stage_rates(provider, units)
+    members = [member for rates in stages.values() for member in rates]
+    plain = {member: _scheduled(compiler, member, units) for member in members}
+    mixture = Mixture(provider.name, list(plain.values()), 1, rate_unit=units.unit)
+    mixture._stage_unit = provider._stage_unit
     mixture._caps = provider._caps
     return mixture._with_rates(
         {
@@ -90,7 +93,7 @@ class Forecast:
         self._tasks = tasks
         self._batch_size = batch_size
         self._steps = steps
-        self.engine = rows.engine_of(compiler, _scheduled(compiler, provider), converter)
+        self.engine = rows.engine_of(compiler, _scheduled(compiler, provider, Units()), converter)
         self._packing = self.engine.layout.packing or Packing()
 
         leaves = self.engine.leaves
@@ -106,14 +109,14 @@ class Forecast:
         is_stored = compiler.arguments.use_cached or all(leaf.is_stored for leaf in leaves)
         can_run = all(len(sample.sizes) for sample in self._samples) and not mixes_itself(provider)
         self.is_exact = bool(steps) and is_stored and can_run
+        caps = caps_of(provider)
+        self._caps = np.array([caps.get(task.name, np.inf) for task in tasks], float)
         if not steps:
             self._course = self._stages[0]
         elif self.is_exact:
             self._course = self._replayed(compiler, provider, converter, lanes, steps)
         else:
-            caps = caps_of(provider)
-            max_epochs = np.array([caps.get(task.name, np.inf) for task in tasks])
-            self._course = self._simulation.run(steps, batch_size, max_epochs[self._task_of_queue])
+            self._course = self._simulation.run(steps, batch_size, self._caps[self._task_of_queue])
 
     def _replayed(
         self,
@@ -161,6 +164,21 @@ class Forecast:
             return None
         return math.ceil(round(self._simulation.epoch_rows(examples)) / self._batch_size)
 
+    def _stated_shares(self) -> np.ndarray:
+        """Returns the share that each task with a cap would have if none had one, or else NaN.
+
+        The shares are in the unit of the whole mixture.
+        """
+        stated = np.full(len(self._tasks), np.nan)
+        if self._steps and np.isfinite(self._caps).any():
+            steps = max(min(self._stage_ends()[-1], self._steps), 1)
+            no_caps = np.full(len(self._task_of_queue), np.inf)
+            course = self._simulation.run(steps, self._batch_size, no_caps)
+            column = TOKENS if self.engine.root.unit == "tokens" else EXAMPLES
+            shares = _shares(self._by_task(course.amounts[:, column]))
+            stated = np.where(np.isfinite(self._caps), shares, np.nan)
+        return stated
+
     def tasks(self) -> list[dict[str, Any]]:
         """Returns the figures of each task."""
         course = self._course
@@ -178,6 +196,7 @@ class Forecast:
         if self.overflow == "drop":
             overlong[self._task_of_queue] = [sample.overlong for sample in self._samples]
 
+        stated_shares = self._stated_shares()
         entries = []
         for index, task_epochs in enumerate(epochs):
             steps_per_epoch = course.rows / self._batch_size / (task_epochs or np.nan)
@@ -185,6 +204,7 @@ class Forecast:
                 "overlong": float(overlong[index]),
                 "example_share": float(example_shares[index]),
                 "token_share": float(token_shares[index]),
+                "share_without_caps": _known(stated_shares[index]),
                 "stage_shares": stage_shares[:, index].tolist(),
                 "steps_per_epoch": _known(steps_per_epoch),
                 "epochs_per_pass": _known(task_epochs * passes),

@@ -202,7 +202,7 @@ def inspect(
         is_converted = sampled and forecast.units != {unit}
         return not forecast.is_exact and len(tasks) > 1 and (rates_change or is_converted)
 
-    plan = compiler.plan(forecast.engine)
+    plan = compiler.plan(forecast.engine, batch_size=batch_size)
     left_out = [task.name for task in every if task not in present]
     return {
         "format_version": 1,
@@ -220,6 +220,7 @@ def inspect(
         "example_share_sampled": is_estimated("examples"),
         "token_share_sampled": is_estimated("tokens"),
         "rate_unit": root.unit,
+        "stage_unit": "steps" if root.counts_steps else root.unit,
         "stages": list(root.stages),
         "run": forecast.run(),
         "steps_per_epoch": forecast.steps_per_epoch(),
@@ -228,6 +229,6 @@ def inspect(
         "padding": forecast.padding(sides),
         "context": forecast.context(),
         "rows": drawing.some_rows(plan, sides, provider.output_features),
-        "warnings": findings.warnings(entries, bool(steps), forecast.is_exact),
+        "warnings": findings.warnings(entries, bool(steps), forecast.is_exact, root.unit),
         "notes": list(_notes(provider, left_out, tasks, split)),
     }

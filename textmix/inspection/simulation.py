@@ -122,6 +122,7 @@ class Simulation:
         lanes: int = 1,
         limits: np.ndarray | None = None,
         packing: Packing | None = None,
+        step_rows: float | None = None,
     ) -> Course:
         """Follows one of so many lanes. `limits` has the examples of each queue in that lane."""
         limits = np.full(len(self._samples), np.inf) if limits is None else limits
@@ -136,7 +137,8 @@ class Simulation:
         layout = dataclasses.replace(layout, packing=packing or layout.packing)
         engine = dataclasses.replace(self._engine, root=root, layout=layout)
         reckon = functools.partial(self._reckon, limits)
-        return dry_run.follow(engine, engine.lane_of(ShardInfo(0, lanes), readers), ends, reckon)
+        lane = engine.lane_of(ShardInfo(0, lanes), readers)
+        return dry_run.follow(engine, lane, ends, reckon, step_rows)
 
     def at_rates(self, rates: Mapping[str, float]) -> Course:
         """Returns some rows at the rates of one stage, with sub-mixtures in their first."""
@@ -164,4 +166,6 @@ class Simulation:
 
         is_known = self.epoch_examples > 0
         limits = max_epochs * np.where(is_known, self.epoch_examples, np.inf) / lanes
-        return self._follow(self._engine.root, ends.tolist(), lanes, limits).scaled(lanes)
+        root = self._engine.root
+        course = self._follow(root, ends.tolist(), lanes, limits, step_rows=batch_size / lanes)
+        return course.scaled(lanes)

@@ -51,7 +51,7 @@ def remarks(report: Report) -> list[str]:
     if len(starts) > 1:
         points = ", ".join(f"{start:,}" for start in starts[1:])
         span = "the whole run" if report["steps"] else "the first stage"
-        found.append(f"The rates change at {points} {report['rate_unit']}. Shares are of {span}.")
+        found.append(f"The rates change at {points} {report['stage_unit']}. Shares are of {span}.")
     if report["run"] and report["run"]["steps"] < report["steps"]:
         steps = number(report["run"]["steps"], not is_exact(report))
         found.append(f"The data is spent after {steps} steps, and the run ends there.")

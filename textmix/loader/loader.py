@@ -27,6 +27,7 @@ from textmix.loader import (
     starting,
     states,
     statistics,
+    steering,
     tracing,
 )
 from textmix.loader.batch_windows import BatchWindow
@@ -345,6 +346,8 @@ class Loader:
             if self._repeated_calls.take(change, self._now.timeline.log, self.step):
                 logging.warning("The restored state holds %s already, so it counts once.", change)
                 return
+            if "rates" in change:
+                steering.check(self._now.point(), change["rates"], self._now.timeline.run.lanes)
             self._prefetcher.stop()  # Its threads would compete with the change.
             self._go_to(*restoring.changed(self._now.timeline, self._now.point(), change))
 
@@ -352,7 +355,8 @@ class Loader:
         """Mixes at new rates, by task name, from the next batch on. A task not named pauses.
 
         Every host calls it at the same step. Each task continues where it was. The rates replace
-        those of the present stage and any sub-mixtures, and later stages still begin.
+        those of the present stage and any sub-mixtures, and later stages still begin. Where
+        stages that do not begin at steps would spoil that, it raises.
         """
         self._change({"rates": arguments.checked_rates(rates, self._fresh.provider)})
 

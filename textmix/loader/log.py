@@ -37,6 +37,7 @@ class Phase:
       exclude: The digest of each task's list of excluded documents.
       joins: For each task, the name and identity of each version of its cache after the first.
       join_epochs: By a task's name in a state, the epoch in which its last version has joined.
+      queues: The queues that an edit has left with another name than their place would give them.
       step: That of the last of those changes,
       index: its index in the log,
       digest: and a digest of them all.
@@ -50,6 +51,7 @@ class Phase:
     exclude: Mapping[str, str] = dataclasses.field(default_factory=dict)
     joins: Mapping[str, Sequence[Sequence[str]]] = dataclasses.field(default_factory=dict)
     join_epochs: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    queues: Mapping[str, str] = dataclasses.field(default_factory=dict)
     step: int = 0
     index: int = -1
     digest: str = ""

@@ -7,7 +7,7 @@ from typing import Any
 from absl import logging
 
 from textmix import files
-from textmix.compiler import default_bos
+from textmix.compiler import default_bos, queue_names
 from textmix.converters.base import is_ready
 from textmix.core.errors import TextmixError
 from textmix.loader import arguments, caches, corrections, joining, settings, tracing
@@ -29,6 +29,17 @@ def _default_bos_id(fresh: Run, saved: Saved | OldSave) -> int | None:
     return bos_id if bos_id in default_bos.possible_ids(fresh.provider) else None
 
 
+def _declared(fresh: Run, since_format: int) -> Mapping[str, Any]:
+    """Returns the loader's definition, with the units that it has in a run of that format."""
+    units = {mixture["unit"] for mixture in fresh.declared["mixtures"].values()}
+    if since_format == fresh.arguments.since_format or "tokens" not in units:
+        return fresh.declared
+    arguments = dataclasses.replace(fresh.arguments, since_format=since_format)
+    as_it_began = dataclasses.replace(fresh, arguments=arguments)
+    examined = as_it_began.examine(fresh.provider, Phase().after(fresh.declared))
+    return {**fresh.declared, "mixtures": examined.mixtures}
+
+
 def _continuing(
     fresh: Run, saved: Saved | OldSave, inherited: Any, since_format: int, ignore: Collection[str]
 ) -> Run:
@@ -37,6 +48,7 @@ def _continuing(
         arguments=dataclasses.replace(fresh.arguments, since_format=since_format),
         lanes=saved.settings["lanes"],
         inherited=inherited,
+        declared=_declared(fresh, since_format),
         bos_id=_default_bos_id(fresh, saved),
         orders=dict(saved.orders),
         fingerprints=settings.not_ignored(saved.fingerprints, ignore),
@@ -100,6 +112,12 @@ def _changes(saved: Saved, phase: Phase, declared: Mapping[str, Any]) -> tuple[C
     differences |= settings.value_differences(saved.declared, {"name": declared["name"]})
     if differences:
         change |= {"name": declared["name"], "mixtures": declared["mixtures"]}
+        queues = queue_names.after_edit(
+            queue_names.Outline(phase.name, phase.mixtures, phase.queues),
+            queue_names.Outline(declared["name"], declared["mixtures"], {}),
+        )
+        if queues != phase.queues:
+            change["queues"] = queues
 
     lists = declared["exclude"]
     saved_lists = saved.declared["exclude"]

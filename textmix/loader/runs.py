@@ -141,6 +141,7 @@ class Run:
             rate_unit=described["unit"],
             stop_on_empty_dataset=described["stop_on_empty"],
         )
+        mixture._stage_unit = described.get("stage_unit")
         mixture._caps = described.get("max_epochs", {})
         stages = {
             point: {members[member]: rate for member, rate in rates.items()}
@@ -179,6 +180,7 @@ class Run:
             versions=self.versions(phase),
             exclusions=self.lists.of_tasks(phase.exclude),
             steered={self._task(name): rate for name, rate in rates.items()},
+            queues=phase.queues,
         )
         compiler = Compiler(arguments, self.resources, orders, changes)
         with files.pinned(self.resources.listed):
@@ -214,6 +216,7 @@ class Run:
             phase.sequence_length,
             phase.exclude,
             phase.joins,
+            phase.queues,
             added,
         ]
         return json.dumps(parts, sort_keys=True)

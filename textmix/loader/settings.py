@@ -88,19 +88,25 @@ def _part_change(task: str, part: str, saved: Any, own: Any) -> str:
         return f"{task} had {_files(*saved)}, and now has {_files(*own)}"
     if part == "fields":
         return f"the parsed fields of {task}, which set its order, were {saved} and are now {own}"
+    if part == "subset":
+        return (
+            f"the where, fraction or repeats of {task} changed, so it can only start anew, under "
+            "another name and with allow_changes=True"
+        )
     if part == "own_method":
         return f"the preprocessors in {task} changed"
     return f"the {part} of {task} changed"
 
 
 def _changed_parts(saved: TaskFingerprint, own: TaskFingerprint) -> list[str]:
-    """A part that one of the two does not know is no difference, unless it is the exclusions."""
+    """A part that one of the two does not know is no difference, unless None means "none"."""
     saved_parts = saved.parts()
     own_parts = own.parts()
     own_parts.pop("version", None)  # Its data tells whether a version has other examples.
     changed = [part for part, value in own_parts.items() if saved_parts.get(part, value) != value]
-    if (saved.exclusions is None) != (own.exclusions is None):
-        changed.insert(0, "exclusions")
+    for part in ("exclusions", "subset"):
+        if (part in saved_parts) != (part in own_parts):
+            changed.insert(0, part)
     return changed
 
 
@@ -137,6 +143,7 @@ def mixture_changes(name: str, saved: Mapping[str, Any], own: Mapping[str, Any])
     """Says how a mixture's options and rates differ."""
     options = {
         "unit": "rate_unit",
+        "stage_unit": "stage_unit",
         "stop_on_empty": "stop_on_empty_dataset",
         "max_epochs": "max_epochs",
     }

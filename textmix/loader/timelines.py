@@ -13,7 +13,7 @@ from textmix.engine.engine import Engine
 from textmix.loader.log import Change, Log, Phase
 from textmix.loader.runs import Run
 from textmix.schedule import states
-from textmix.schedule.lanes import Lane, Placed, Position
+from textmix.schedule.lanes import Clock, Lane, Placed, Position
 from textmix.schedule.mixing import NEVER
 from textmix.schedule.states import LaneState
 
@@ -123,7 +123,7 @@ class Timeline:
         positions = {}
         for number, state in lane_states.items():
             lanes[number] = engine.lane(ShardInfo(number, self.run.lanes), lengths_only)
-            positions[number] = states.resume(lanes[number], state, phase.rates)
+            positions[number] = states.resume(lanes[number], state, phase.rates, step=step)
         return Point(step, phase, engine, lanes, positions, step)
 
     def moved(
@@ -131,10 +131,12 @@ class Timeline:
     ) -> tuple[dict[int, Placed], Point]:
         """Schedules some steps within one phase."""
         step_rows = self.run.lane_rows(point.phase)
+        clock = Clock(point.step * step_rows, step_rows)
 
         def advance(number: int) -> tuple[Placed, Position]:
             lane = point.lanes[number]
-            return point.engine.advance(lane, point.positions[number], steps * step_rows)
+            position = point.positions[number]
+            return point.engine.advance(lane, position, steps * step_rows, clock=clock)
 
         placed = {}
         positions = {}
@@ -173,7 +175,9 @@ class Timeline:
             if engine is not point.engine:
                 lanes[number] = engine.lane(ShardInfo(number, self.run.lanes), lengths_only)
             earlier = point.positions[number].queues
-            positions[number] = states.resume(lanes[number], state, phase.rates, earlier)
+            positions[number] = states.resume(
+                lanes[number], state, phase.rates, earlier, point.step
+            )
         return Point(point.step, phase, engine, lanes, positions, point.last_rows)
 
     def _skipped(self, point: Point, phase: Phase, steps: int, lengths_only: bool) -> Point:

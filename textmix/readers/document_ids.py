@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from textmix.core import columns
+from textmix.core import columns, seeds
 from textmix.core.compiled import compiled
+from textmix.core.errors import TextmixError
 from textmix.readers.chunks import ChunkReader, Location
 
 
@@ -41,6 +42,25 @@ def hashes(ids: Sequence[str] | pa.Array) -> np.ndarray:
     if texts.type != pa.large_binary():
         texts = texts.cast(pa.large_binary())
     return _hashes(_bytes_of(texts), columns.offsets(texts).copy())
+
+
+def require(are_known: bool) -> None:
+    """Refuses a share of the documents, unless their ids are known."""
+    if not are_known:
+        raise TextmixError(
+            "a fraction of the documents, of their repeats or of an epoch needs their ids. Those "
+            "are unknown behind a source or step that works on a tf.data.Dataset or joins "
+            "documents, and in some older caches. Give a whole number, use map_python or "
+            "filter_python for such a step, or build the cache again with --overwrite."
+        )
+
+
+def in_share(documents: np.ndarray, share: float | np.ndarray, *use: str | int) -> np.ndarray:
+    """Says for each `DOCUMENT` whether it is in a share of all. Each `use` draws anew.
+
+    Users rely on a document staying in its share for good, so this must never change.
+    """
+    return seeds.uniform(documents, seeds.derive("share", *use)) < share
 
 
 def from_values(column: pa.Array) -> pa.Array:

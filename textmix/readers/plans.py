@@ -33,6 +33,7 @@ class EmptyStreak:
     def after(self, amounts: np.ndarray) -> EmptyStreak:
         """Adds the amount of each `Count` of a block that had no example."""
         dropped = sum(int(amounts[kind]) for kind in _DROPS)
+        dropped = max(dropped, int(amounts[Count.READ]))  # A subset counts no loss.
         return EmptyStreak(self.passes + int(amounts[Count.PASSES]), self.dropped + dropped)
 
     def check(self, plan: Plan) -> None:

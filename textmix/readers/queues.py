@@ -52,6 +52,8 @@ class Progress:
         first = link.before.number
         held = range(first, link.after.number)
         table = link.pieces
+        if link.only_counts and first < self.next:  # A lower cap ends it among drawn examples.
+            return table[:0]
         if self.end and self.end[0] in held:
             if link.only_counts:
                 return table[:0]
@@ -177,13 +179,14 @@ class Queue:
             undrawn[0] = _narrowed(undrawn[0], self.taken, undrawn[0, pieces.SIZE])
         waiting, parts = _ranges(np.vstack([pooled, undrawn]))
 
-        unread = self.links[-1].after.number  # What waited at the resume, and still lies ahead.
+        # What waited at the resume, and still lies ahead.
+        last = self.links[-1]
+        unread = last.before.number if last.only_counts else last.after.number
         waiting += [number for number in self.resumed.waiting if number >= unread]
         parts += [list(part) for part in self.resumed.parts if part[0] >= unread]
 
         end = self.resumed.end
-        last = self.links[-1]
-        if last.only_counts and following == last.after.number:
+        if last.only_counts and following == last.after.number > self.resumed.next:
             following -= 1
             if following in waiting:
                 waiting.remove(following)

@@ -20,6 +20,7 @@ from textmix.core import pieces
 from textmix.core.blocks import EPOCH, PLACE, Block, Count
 from textmix.core.errors import TextmixError
 from textmix.core.streams import State, Stream
+from textmix.readers.caps import LastPass
 from textmix.readers.exclusions import Exclusions
 from textmix.readers.plans import EmptyStreak, Plan
 
@@ -101,11 +102,15 @@ class Reader(abc.ABC):
     Args:
       fit: Which of their examples may go into a row.
       excluded: The documents that are passed over.
+      last_pass: The pass of which only a share is given.
     """
 
-    def __init__(self, fit: Fit, excluded: Exclusions | None = None):
+    def __init__(
+        self, fit: Fit, excluded: Exclusions | None = None, last_pass: LastPass | None = None
+    ):
         self._fit = fit
         self._excluded = excluded
+        self._last_pass = last_pass
         self._lock = threading.Lock()
         self._stream: Stream | None = None
         self._newest: Link | None = None  # The link after which that stream is.
@@ -204,6 +209,10 @@ class Reader(abc.ABC):
             table[:, column] = lengths[key]
         table[:, pieces.TOKENS] = sum(lengths[key] for key in fit.counted)
 
+        if self._last_pass is not None:
+            _pass_over(
+                table, self._last_pass.leaves_out(table[:, pieces.EPOCH], table[:, pieces.DOCUMENT])
+            )
         if self._excluded is not None:
             drop(table, self._excluded.holds(table[:, pieces.DOCUMENT]), Count.EXCLUDED)
         for key, room in fit.room.items():
@@ -228,6 +237,13 @@ class Reader(abc.ABC):
                 f"{lengths[example]} tokens, but a row holds {room}. Raise the length, or choose "
                 "another Packing(overflow=...)."
             )
+
+
+def _pass_over(table: np.ndarray, chosen: np.ndarray) -> None:
+    """Marks some examples as no part of their epoch, which counts as neither read nor lost."""
+    table[chosen, pieces.DROPPED] = 1
+    for kind in (Count.READ, Count.TOKENS_CUT, Count.WITHOUT_LOSS, Count.SPLIT_OFF):
+        table[chosen, pieces.NOTES + kind] = 0
 
 
 def drop(table: np.ndarray, chosen: np.ndarray, reason: Count) -> None:

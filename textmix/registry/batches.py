@@ -42,16 +42,18 @@ def rows_plan(
     converter: FeatureConverter | None,
     settles: bool = True,
     trimming: Trimming = Trimming.ALL,
+    batch_size: int | None = None,
 ) -> Plan:
     """Returns the plan of a provider's model features, or else of its own features, packed.
 
-    See `rows.engine_of` for the last two arguments.
+    See `rows.engine_of` for `settles` and `trimming`. Stages by step need the `batch_size`.
     """
 
     def plan(compiler: Compiler) -> Plan:
         began_with_seqios_defaults = compiler.arguments.since_format < 3
         settles_here = settles and not began_with_seqios_defaults
-        return compiler.plan(rows.engine_of(compiler, provider, converter, settles_here, trimming))
+        engine = rows.engine_of(compiler, provider, converter, settles_here, trimming)
+        return compiler.plan(engine, batch_size=batch_size)
 
     return resuming.resumable(plan, given)
 
@@ -141,5 +143,5 @@ def get_dataset(
     if feature_converter is None and batch_size is None:
         plan = examples_plan(provider, given, Outputs(given.sequence_length))
     else:
-        plan = rows_plan(provider, given, feature_converter)
+        plan = rows_plan(provider, given, feature_converter, batch_size=batch_size)
     return batched(_checked_at_start(plan, provider, given.split), batch_size, drop_remainder)

@@ -49,6 +49,7 @@ def _remixed(
         source_info=mixture.source_info,
         rate_unit=mixture._rate_unit,
         stages=stages,
+        stage_unit=mixture._stage_unit,
         stop_on_empty_dataset=mixture._stop_on_empty,
         max_epochs=caps,
     )

@@ -18,10 +18,19 @@ from textmix.compiler.tasks import Outputs, Trimming
 from textmix.compiler.trees import Compiler
 from textmix.core import providers
 from textmix.core.errors import TextmixError, check_positive, choices
+from textmix.core.functions import unwrapped
 from textmix.core.lazy import tf
 from textmix.core.providers import DatasetProviderBase, SourceInfo
 from textmix.core.shards import ShardInfo
-from textmix.definitions import MixtureDefinition, Provider, StageRates, caps_of, tasks_of
+from textmix.definitions import (
+    MixtureDefinition,
+    Provider,
+    StageRates,
+    Unit,
+    Units,
+    caps_of,
+    tasks_of,
+)
 from textmix.readers.plans import Plan
 from textmix.registry.task import Task
 from textmix.vocabularies.feature import Feature
@@ -48,12 +57,17 @@ class Mixture(MixtureDefinition):
       default_rate: The rate of those that have none.
       sample_fn: Mixes in place of textmix, as `sample_fn(datasets, weights, seed)`.
       source_info: Where the mixture was defined.
-      rate_unit: Whether rates are shares of examples, or of tokens after trimming.
+      rate_unit: Whether rates are shares of examples, or of tokens after trimming. The default is
+        tokens with `mixing_rate_num_tokens`. Otherwise a plain sub-mixture has its parent's unit,
+        and any other mixture shares out examples.
       stages: `{point: tasks}`. Once all hosts together have read `point` examples, or tokens,
         those rates replace the earlier ones. Each task goes on from where it was.
+      stage_unit: With "steps", the points of `stages` are steps, and all hosts change with exactly
+        that batch.
       stop_on_empty_dataset: Whether a finite run ends with the first task that runs out.
       max_epochs: No example comes more often than this: one number, or one for each task that is
         named. A task that is spent leaves its share to the others, and a run ends when all are.
+        With 2.5, the third pass gives half of the documents.
     """
 
     _fixed_rates: StageRates | None = None
@@ -66,19 +80,28 @@ class Mixture(MixtureDefinition):
         sample_fn: Callable[..., tf.data.Dataset] | None = None,
         source_info: SourceInfo | None = None,
         *,
-        rate_unit: Literal["examples", "tokens"] = "examples",
+        rate_unit: Literal["examples", "tokens"] | None = None,
         stages: Mapping[int, Members] | None = None,
+        stage_unit: Literal["steps"] | None = None,
         stop_on_empty_dataset: bool = False,
-        max_epochs: int | Mapping[str, int] | None = None,
+        max_epochs: float | Mapping[str, float] | None = None,
     ):
         providers.check_name(name, "mixture")
         self._name = name
         self._source_info = source_info
         self._sample_fn = sample_fn or sample_datasets  # SeqIO's users call it.
-        self._rate_unit, self._stop_on_empty = rate_unit, stop_on_empty_dataset
+        self._rate_unit = rate_unit
+        self._stop_on_empty = stop_on_empty_dataset
         try:
-            if rate_unit not in ("examples", "tokens"):
+            if rate_unit not in ("examples", "tokens", None):
                 raise TextmixError(f"rate_unit must be 'examples' or 'tokens', not {rate_unit!r}.")
+            if stage_unit not in ("steps", None):
+                raise TextmixError(
+                    f"stage_unit must be 'steps', not {stage_unit!r}. Without it, the points of "
+                    "stages are in the rate_unit."
+                )
+            if stage_unit and stages:
+                self._stage_unit = stage_unit
             if self._samples_itself and (stages or rate_unit == "tokens" or stop_on_empty_dataset):
                 raise TextmixError(
                     "a sample_fn does all the mixing. Drop it, or the other options."
@@ -106,18 +129,17 @@ class Mixture(MixtureDefinition):
                     raise TextmixError(f"it holds two tasks named {task.name!r}. Rename one.")
         return _in_order(by_name.values())
 
-    def _collect_caps(self) -> dict[str, int]:
+    def _collect_caps(self) -> dict[str, float]:
         """Returns the most epochs of each task that has a cap, here or in a sub-mixture."""
         names = [task.name for task in self._tasks]
         own: Any = self._max_epochs
         if not isinstance(own, Mapping):
             own = {} if own is None else dict.fromkeys(names, own)
-        for name, cap in own.items():
-            check_positive("max_epochs", cap)
+        for name in own:
             if name not in names:
                 raise TextmixError(f"max_epochs names {name!r}. {choices(name, names, 'tasks')}")
 
-        caps = {name: int(cap) for name, cap in own.items()}
+        caps = {name: _checked_cap(cap) for name, cap in own.items()}
         for member in (member for stage in self._stages.values() for member, _ in stage):
             for name, cap in caps_of(member).items():
                 caps[name] = min(cap, caps.get(name, cap))
@@ -159,12 +181,12 @@ class Mixture(MixtureDefinition):
 
     @property
     def total_rate(self) -> float:
-        return sum(self._rates(0, None, {}).values())
+        return sum(self._rates(0, None, {}, self._units(Units())).values())
 
     @property
     def rate_per_task_name(self) -> dict[str, float]:
         """Each task's rate in the first stage."""
-        rates = self._rates(0, None, {}, flatten_all=True)
+        rates = self._rates(0, None, {}, units=None)
         return {task.name: rates.get(task, 0.0) for task in self._tasks}
 
     def get_rate(self, task: Task | str) -> float:
@@ -175,19 +197,41 @@ class Mixture(MixtureDefinition):
             raise TextmixError(f"Mixture {self.name!r} has no task {name!r}. {hint}")
         return rates[name]
 
-    def _dissolves_in(self, parent: Mixture) -> bool:
-        """Returns whether the parent can mix this mixture's members as its own."""
+    def _unit_of_sizes(self) -> Unit | None:
+        """Returns the unit of the sizes that its rates count, if a function of ours gives them."""
+        rates = [rate for stage in self._stages.values() for _, rate in stage]
+        counted = {
+            getattr(unwrapped(rate), "textmix_unit", None) for rate in filter(callable, rates)
+        }
+        if "tokens" in counted:
+            return "tokens"
+        return "examples" if "examples" in counted else None
+
+    def _units(self, outer: Units) -> Units:
+        if self._rate_unit:
+            return outer._replace(unit=self._rate_unit)
+        if not outer.are_implied or self._samples_itself:
+            return outer._replace(unit="examples")
+        if unit := self._unit_of_sizes():
+            return outer._replace(unit=unit)
+        if len(self._stages) > 1 or self._stop_on_empty:
+            return outer._replace(unit="examples")
+        return outer
+
+    def _dissolves_in(self, parent: Units) -> bool:
+        """Returns whether a parent with these units can mix this mixture's members as its own."""
         methods = ("get_dataset", "get_task_dataset", "get_rate")
         special = len(self._stages) > 1 or self._samples_itself or self._stop_on_empty
         special = special or any(providers.is_overridden(self, method) for method in methods)
-        return self._rate_unit == parent._rate_unit and not special
+        return self._units(parent) == parent and not special
 
     def _rates(
-        self, start: int, present: Collection[str] | None, memo: dict, flatten_all: bool = False
+        self, start: int, present: Collection[str] | None, memo: dict, units: Units | None
     ) -> dict[Provider, float]:
         """Returns a stage's rate for each task and each sub-mixture that must mix on its own.
 
-        Only tasks with a name in `present` count, if it is given.
+        Only tasks with a name in `present` count, if it is given. `units` are this mixture's.
+        Without them, every sub-mixture is replaced by its tasks.
         """
         if (self, start) in memo:
             return memo[self, start]
@@ -198,8 +242,8 @@ class Mixture(MixtureDefinition):
                 continue
             value = checked_rate(rate(member), member, self.name) if callable(rate) else rate
             inner = {member: 1.0}
-            if isinstance(member, Mixture) and (flatten_all or member._dissolves_in(self)):
-                inner = member._rates(0, present, memo, flatten_all) if value else {}
+            if isinstance(member, Mixture) and (units is None or member._dissolves_in(units)):
+                inner = member._rates(0, present, memo, units) if value else {}
             if value and not (total := sum(inner.values())):
                 raise TextmixError(f"Mixture {member.name!r}: all rates are 0. Raise one.")
             for part, weight in inner.items() if value else ():
@@ -207,7 +251,7 @@ class Mixture(MixtureDefinition):
         memo[self, start] = {part: rate for part, rate in found.items() if rate}
         return memo[self, start]
 
-    def _stage_rates(self, split: str, use_cached: bool) -> StageRates:
+    def _stage_rates(self, split: str, use_cached: bool, units: Units) -> StageRates:
         if self._fixed_rates:
             return self._fixed_rates
         present = {task.name for task in self._tasks if cached.has_split(task, split, use_cached)}
@@ -222,7 +266,7 @@ class Mixture(MixtureDefinition):
             found: StageRates = {0: {task: rate for task, rate in own.items() if rate}}
         else:
             memo: dict[Any, Any] = {}
-            found = {start: self._rates(start, present, memo) for start in self._stages}
+            found = {start: self._rates(start, present, memo, units) for start in self._stages}
         if not all(found.values()):
             raise TextmixError(
                 f"Mixture {self.name!r}, split {split!r}: all rates are 0. Raise one."
@@ -325,6 +369,14 @@ def checked_rate(rate: Any, member: Provider, mixture: str = "") -> float:
             "function of the task that returns one."
         )
     return float(rate)
+
+
+def _checked_cap(cap: Any) -> float:
+    """Returns a whole number as an int, which is how a state has it."""
+    if isinstance(cap, bool) or not isinstance(cap, numbers.Real) or not 0 < float(cap) < math.inf:
+        raise TextmixError(f"max_epochs must be a number above 0, such as 1 or 2.5, not {cap!r}.")
+    epochs = float(cap)
+    return int(epochs) if epochs.is_integer() else epochs
 
 
 def _members(given: Members, default_rate: Rate | None) -> list[tuple[Provider, Rate]]:

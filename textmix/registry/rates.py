@@ -60,7 +60,7 @@ def mixing_rate_num_tokens(
     *,
     split: str = "train",
 ) -> float:
-    """Returns `min(tokens * scale, maximum) ** (1 / temperature)`, for `rate_unit="tokens"`.
+    """Returns `min(tokens * scale, maximum) ** (1 / temperature)`, as a share of tokens.
 
     It counts the tokens of all output features as they are at the task's `CacheDatasetPlaceholder`,
     so without an EOS that is appended later. The count comes from the cache, or else from
@@ -71,6 +71,11 @@ def mixing_rate_num_tokens(
         tokens = statistics.cached_tokens(member, cached.fresh_stats(member, split) or {})
         count += statistics.scanned_tokens(member, split) if tokens is None else tokens
     return _tempered(min(count * scale, math.inf if maximum is None else maximum), temperature)
+
+
+# A mixture that states no rate_unit takes it from these.
+mixing_rate_num_examples.textmix_unit = "examples"  # type: ignore[attr-defined]
+mixing_rate_num_tokens.textmix_unit = "tokens"  # type: ignore[attr-defined]
 
 
 def mixing_rate_num_characters(

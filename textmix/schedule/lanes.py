@@ -9,6 +9,7 @@ plain data and back.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -72,6 +73,24 @@ class Placed(NamedTuple):
     queue_of_member: np.ndarray
 
 
+class Clock(NamedTuple):
+    """Says which step a lane's next rows belong to, for the stages that begin at a step.
+
+    Attributes:
+      row: How many rows come before them.
+      step_rows: The lane's rows in each step. In a simulation, that may be a fraction.
+    """
+
+    row: int
+    step_rows: float
+
+    def rows_until(self, step: int) -> int:
+        return math.ceil(step * self.step_rows) - self.row
+
+    def later(self, rows: int) -> Clock:
+        return self._replace(row=self.row + rows)
+
+
 def pooled_by_queue(pool: np.ndarray, members: np.ndarray, queues: int) -> list[np.ndarray]:
     """Returns the pieces of a pool that are from each queue."""
     owners = members["queue"][pool[:, pieces.MEMBER]]
@@ -101,12 +120,22 @@ class Lane:
     count: int = 1
 
     def advance(
-        self, position: Position, rows: int, tokens: int = NEVER
+        self, position: Position, rows: int, tokens: int = NEVER, clock: Clock | None = None
     ) -> tuple[Placed, Position]:
-        """Makes so many rows, or fewer if the data ends or the rows hold so many tokens."""
+        """Makes so many rows, or fewer if the data ends or the rows hold so many tokens.
+
+        Without a `clock`, no step passes.
+        """
         run = _Run(self, position, rows, tokens)
+        if clock and self.tree.stepped:
+            run.pass_steps(clock, rows)
         run.complete()
         return run.result()
+
+    def rows_in_stages(self, position: Position, clock: Clock | None) -> int:
+        """Returns how many rows come before the next stage that begins at a step."""
+        step = int(position.members["stage_end"][self.tree.stepped].min(initial=NEVER))
+        return clock.rows_until(step) if clock and step != NEVER else NEVER
 
     def counted(self, position: Position, placed: Placed, rows: int) -> Position:
         """Returns a position with some pieces added to its counts. They were padded to `rows`."""
@@ -151,6 +180,26 @@ class _Run:
         self._work["wanted_tokens"] = tokens
         self._work["drawn"] = len(start.pool)
 
+    def pass_steps(self, clock: Clock, rows: int) -> None:
+        """Makes the rows up to the last stage that begins at a step within so many rows."""
+        members = self._members
+        stepped = self._lane.tree.stepped
+        while (step := int(members["stage_end"][stepped].min())) != NEVER:
+            stage_row = clock.rows_until(step)
+            if stage_row > rows:
+                break
+            self._work["wanted_rows"] = max(stage_row, 0)
+            self.complete()
+            if self._work["rows"] < stage_row:
+                break
+
+            # The stage has begun already if the tasks of the one before have run out.
+            due = [mixture for mixture in stepped if members["stage_end"][mixture] == step]
+            if due:
+                members["given"][due] = step
+                self._begin_stages()
+        self._work["wanted_rows"] = rows
+
     def complete(self) -> None:
         while True:
             status = packing.fill_rows(
@@ -187,7 +236,8 @@ class _Run:
         self._give_pool_back()
         self._work["ends_stage"] = False
         members["is_spent"] = False
-        if members["given"][ROOT] >= members["stage_end"][ROOT]:
+        steerable = [ROOT, *self._lane.tree.stepped]
+        if (members["given"][steerable] >= members["stage_end"][steerable]).any():
             self._steered = None
         for mixture in self._lane.tree.mixtures:
             steered = self._steered if mixture == ROOT else None

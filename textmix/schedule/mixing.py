@@ -42,6 +42,7 @@ MEMBER = np.dtype(
         ("usual_size", np.int64),  # How large it expects the next piece to be.
         ("given", np.int64),  # What it has put into rows, in its own unit,
         ("stage_end", np.int64),  # and at what amount its rates change.
+        ("counts_steps", np.int64),  # Whether those two are steps, which `lanes` counts.
         ("in_pool", np.int64),  # The sum of its members' `pooled`,
         ("pieces_in_pool", np.int64),  # and how many pieces those are.
         ("row_owner", np.int64),  # The member that has the present row to itself,
@@ -121,7 +122,8 @@ def count_as_given(members: np.ndarray, member: int, tokens: int, ends_example: 
                 members[index].owed += amount * members[index].weight
             members[member].owed -= amount * WHOLE
 
-        members[parent].given += amount
+        if not members[parent].counts_steps:
+            members[parent].given += amount
         ends_stage |= members[parent].given >= members[parent].stage_end
         member = parent
     return ends_stage

@@ -64,17 +64,20 @@ def save(lane: Lane, position: Position) -> LaneState:
     tree = lane.tree
     members = position.members
     pool = np.concatenate([position.pool[:, pieces.MEMBER], position.redraws])
-    return {
+    given = {index: int(members["given"][index]) for index in tree.mixtures}
+    steps = {tree.paths[index]: given.pop(index) for index in tree.stepped}
+    state = {
         "tasks": dict(sorted(tasks.items())),
         "owed": dict(zip(tree.paths[1:], members["owed"][1:].tolist(), strict=True)),
         "spent": [tree.paths[index] for index in np.flatnonzero(members["is_spent"])],
-        "given": {tree.paths[index]: int(members["given"][index]) for index in tree.mixtures},
+        "given": {tree.paths[index]: amount for index, amount in given.items()},
         "units": {tree.paths[index]: tree.nodes[index].unit for index in tree.mixtures},
         "steered": position.steered is not None,
         "pool": pool.tolist(),  # The member that each piece is from.
         "filled": position.filled,
         "room": position.room,
     }
+    return state | {"stage_steps": steps} if steps else state
 
 
 def given_back(state: LaneState) -> LaneState:
@@ -82,11 +85,17 @@ def given_back(state: LaneState) -> LaneState:
     return {**state, "pool": [], "spent": []}
 
 
-def _given(lane: Lane, state: LaneState, mixture: int) -> int:
+def _given(lane: Lane, state: LaneState, mixture: int, step: int) -> int:
     """Returns how far a mixture has come. With another unit than before, its tasks' counts tell."""
     path = lane.tree.paths[mixture]
-    unit = lane.tree.nodes[mixture].unit
-    if state["units"].get(path) == unit:
+    node = lane.tree.nodes[mixture]
+    if node.counts_steps:
+        # A stage begins before its step if the tasks of the one before have run out.
+        reached = max(state.get("stage_steps", {}).get(path, 0), step)
+        return max(point for point in node.stages if point <= reached)
+
+    unit = node.unit
+    if state["units"].get(path) == unit and path in state["given"]:
         return state["given"][path]
 
     names: Any = state["tasks"]  # The whole mixture counts the tasks that it has lost, too.
@@ -99,7 +108,9 @@ def _given(lane: Lane, state: LaneState, mixture: int) -> int:
     )
 
 
-def _members(lane: Lane, state: LaneState, steered: Mapping[str, float] | None) -> np.ndarray:
+def _members(
+    lane: Lane, state: LaneState, steered: Mapping[str, float] | None, step: int
+) -> np.ndarray:
     tree = lane.tree
     members = tree.blank_members.copy()
     spent = set(state["spent"])
@@ -107,7 +118,7 @@ def _members(lane: Lane, state: LaneState, steered: Mapping[str, float] | None) 
     members["owed"] = [state["owed"].get(path, 0) for path in tree.paths]
 
     for mixture in tree.mixtures:
-        members["given"][mixture] = _given(lane, state, mixture)
+        members["given"][mixture] = _given(lane, state, mixture, step)
         tree.enter_stage(members, mixture, lane.count, steered if mixture == ROOT else None)
         if state["units"].get(tree.paths[mixture]) != tree.nodes[mixture].unit:
             tree.stagger(members, mixture, lane.index)  # It is new, or its accounts mean nothing.
@@ -134,6 +145,7 @@ def resume(
     state: LaneState,
     steered: Mapping[str, float] | None = None,
     earlier: Sequence[Queue] = (),
+    step: int = 0,
 ) -> Position:
     """Returns the position of a state. It reads nothing.
 
@@ -142,6 +154,7 @@ def resume(
       state: From `save`.
       steered: The last rates that were set in mid-run. The state says whether they still hold.
       earlier: The queues from which the state was saved. Those with the same reader are reused.
+      step: The run's, for stages that an edit has put before it.
     """
     steered = steered if state["steered"] else None
     reusable = {id(queue.reader): queue for queue in earlier}
@@ -160,7 +173,7 @@ def resume(
     return Position(
         queues=tuple(queues),
         pool=np.zeros((0, pieces.SIZE + len(lane.room)), np.int64),
-        members=_members(lane, state, steered),
+        members=_members(lane, state, steered, step),
         counts=counts,
         filled=state["filled"],
         room=state["room"],

@@ -20,6 +20,7 @@ class Node:
 
     Attributes:
       stages: From each point on, counted over all lanes, the rates of the members by name.
+      counts_steps: Whether those points are steps. Otherwise they are in the `unit` of the rates.
     """
 
     name: str
@@ -28,6 +29,13 @@ class Node:
     stages: Mapping[int, Mapping[str, float]] = dataclasses.field(default_factory=dict)
     unit: str = "examples"
     stops_on_empty: bool = False
+    counts_steps: bool = False
+
+    def stage_starts(self, lanes: int) -> list[int]:
+        """Returns the point at which each stage begins in one of so many lanes."""
+        if self.counts_steps:
+            return list(self.stages)
+        return [-(-point // lanes) for point in self.stages]
 
     @classmethod
     def of_one_task(cls, name: str) -> Node:
@@ -48,6 +56,7 @@ class Tree:
     Attributes:
       paths: What a state calls each node, such as "inner/task". The root is "".
       mixtures: The indices of the nodes that are no tasks.
+      stepped: Those of the mixtures whose stages begin at steps.
     """
 
     def __init__(self, root: Node, row_tokens: int):
@@ -61,6 +70,7 @@ class Tree:
             self.paths += [f"{self.paths[index]}/{each.name}".lstrip("/") for each in node.members]
             parents += [index] * len(node.members)
         self.mixtures = [index for index, node in enumerate(self.nodes) if node.queue == NOBODY]
+        self.stepped = [index for index in self.mixtures if self.nodes[index].counts_steps]
 
         table = np.zeros(len(self.nodes), mixing.MEMBER)
         table["parent"] = parents
@@ -69,6 +79,7 @@ class Tree:
         table["stop"] = table["first"] + [len(node.members) for node in self.nodes]
         table["by_tokens"] = [node.unit == "tokens" for node in self.nodes]
         table["stops_on_empty"] = [node.stops_on_empty for node in self.nodes]
+        table["counts_steps"] = [node.counts_steps for node in self.nodes]
         table["usual_size"] = np.where(table["by_tokens"], row_tokens, 1)
         table["stage_end"] = NEVER
         table["owned_row"] = NOBODY
@@ -79,7 +90,7 @@ class Tree:
     ) -> None:
         """Gives a mixture the rates of the stage that it has reached, or else the `steered`."""
         node = self.nodes[mixture]
-        starts = [-(-point // lanes) for point in node.stages]
+        starts = node.stage_starts(lanes)
         stage = bisect.bisect_right(starts, members["given"][mixture]) - 1
         members["stage_end"][mixture] = [*starts, NEVER][stage + 1]
 

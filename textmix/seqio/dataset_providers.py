@@ -80,5 +80,7 @@ def get_dataset(
     )
     provider = providers.find(mixture_or_task_name)
     trimming = Trimming.of(trim_output_features)
-    plan = batches.rows_plan(provider, given, feature_converter, settles=False, trimming=trimming)
+    plan = batches.rows_plan(
+        provider, given, feature_converter, settles=False, trimming=trimming, batch_size=batch_size
+    )
     return batches.batched(plan, batch_size, drop_remainder=True)

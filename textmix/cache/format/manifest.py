@@ -109,6 +109,12 @@ class Split:
         return sum(shard.bytes for shard in self.shards)
 
     @functools.cached_property
+    def content_digest(self) -> str:
+        """Equal for two splits whose rows are the same, with all their fields."""
+        digests = "".join(file.sha256 for file in files_of(self.shards))
+        return hashlib.sha256(digests.encode()).hexdigest()[:24]
+
+    @functools.cached_property
     def edges(self) -> list[int]:
         """The row at which each shard starts, and the end."""
         return [0, *itertools.accumulate(shard.rows for shard in self.shards)]

@@ -66,6 +66,14 @@ def has_ids(split: Split, id_field: str) -> bool:
     return split.has_ids or _stored_id_path(split, id_field) is not None
 
 
+def hashes_in(opened: shards.OpenShards, split: Split, id_field: str, rows: range) -> np.ndarray:
+    """Returns the hashes of the ids in some consecutive rows of a split that `has_ids`."""
+    source: shards.OpenShards | _StoredField = opened
+    if path := _stored_id_path(split, id_field):
+        source = _StoredField(opened, specs.from_json(split.spec), path)
+    return np.concatenate([span.content for span in _read_spans(source, rows)])
+
+
 class CachedDocuments:
     """The documents of a cached split."""
 
