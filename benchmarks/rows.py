@@ -113,23 +113,31 @@ def _median(measure: Measure, *arguments: str, key: str | None = None) -> float:
 
 
 def _web(measure: Measure, *arguments: str, key: str = "speed", side: str = "web") -> float:
-    return _median(measure, side, "web", str(measure("web", "epoch_tokens")), *arguments, key=key)
+    return _median(measure, side, "web", *arguments, key=key)
+
+
+def _bare(measure: Measure) -> float:
+    return _median(measure, "bare", "web", key="speed")
 
 
 def _web_limit(measure: Measure) -> float:
-    tokens = str(measure("web", "epoch_tokens"))
-    libraries = {"limit": "tokenizers", "limit@peers": "gigatoken"}
-    return max(_median(measure, side, "web", tokens, each) for side, each in libraries.items())
+    libraries = [("limit", "tokenizers"), ("limit", "fastokens"), ("limit@peers", "gigatoken")]
+    return max(_median(measure, side, "web", library) for side, library in libraries)
 
 
 def web(measure: Measure) -> Iterator[Row]:
     ours = _web(measure, "jsonl")
-    limit = _web_limit(measure)
-    yield Row("web", SPEED, ours, "limit", limit, 0.6)
+    bare = _bare(measure)
+    yield Row("web", SPEED, ours, "bare pipeline", bare, 0.75)
+    yield Row("web", SPEED, ours, "limit", _web_limit(measure), 0.45)
     yield Row("web from .jsonl.zst", SPEED, _web(measure, "jsonl.zst"), "plain", ours, 0.8)
     yield Row("web from Parquet", SPEED, _web(measure, "parquet"), "plain", ours, 0.8)
     beside = _web(measure, "jsonl", side="web@peers")
-    yield Row("web beside transformers", SPEED, beside, "limit", limit, 0.6)
+    yield Row("web beside transformers", SPEED, beside, "bare pipeline", bare, 0.75)
+
+    slow = measure("web", "longest_wait")
+    waits = 1000 * slow["wait"], "a step", 1000 * slow["step"]
+    yield Row("the longest wait for a batch of web", "ms", *waits, 0.1, True)
 
 
 def zephon(measure: Measure) -> Iterator[Row]:
@@ -148,9 +156,9 @@ def chat(measure: Measure) -> Iterator[Row]:
 def workers(measure: Measure) -> Iterator[Row]:
     none, two = (measure("web", "python_step", count) for count in "02")
     yield Row("a Python step, 2 workers", SPEED, two, "no workers", none, 1.7)
-    none, two = (1000 * _web(measure, "jsonl", "1", count, key="cpu") for count in "02")
+    none, two = (1000 * _web(measure, "jsonl", count, key="cpu") for count in "02")
     yield Row(
-        "CPU of the training process, 2 workers", "ms / M tokens", two, "none", none, 0.25, True
+        "CPU of the training process, 2 workers", "ms / M tokens", two, "none", none, 0.15, True
     )
     yield Row("its ceiling, on one core", SPEED, 1000 / two)
 
@@ -172,9 +180,7 @@ def lanes(measure: Measure) -> Iterator[Row]:
         yield Row(f"{name}: each epoch", "", epoch, "its share", 1, 1.3, True)
     one, many = (measure("scale", "lane_memory", count) for count in ("1", "64"))
     yield Row("memory of each further lane", "MB", (many - one) / 63, target=16, at_most=True)
-    one, many = (_web(measure, "jsonl", *count) for count in ((), ("64",)))
-    yield Row("web, 64 lanes", SPEED, many, "1 lane", one, 0.5)
-    one, many = (_web(measure, "jsonl", *count, key="first") for count in ((), ("64",)))
+    one, many = (_median(measure, "web", "first_batch", count) for count in ("1", "64"))
     yield Row("first batch, 64 lanes", "s", many, "1 lane", one, 3, True)
 
 
@@ -222,7 +228,9 @@ def web_cache(measure: Measure) -> Iterator[Row]:
     bare = measure("cache", "build_web", "none")
     yield Row("cache of web", "bytes a token", whole["bytes"], target=3.0, at_most=True)
     yield Row("cache of web, keep=()", "bytes a token", bare["bytes"], target=2.1, at_most=True)
-    yield Row("building the cache of web", SPEED, whole["speed"], "limit", _web_limit(measure), 0.4)
+    yield Row(
+        "building the cache of web", SPEED, whole["speed"], "bare pipeline", _bare(measure), 0.55
+    )
 
     times = measure("cache", "add_one_file")
     first, again = (times[build]["seconds"] for build in ("first", "again"))

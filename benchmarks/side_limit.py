@@ -31,21 +31,18 @@ def _encoder(work: Path, library: str) -> Callable[[list[str]], int]:
 
         fast = gigatoken.Tokenizer(str(work / "gpt2.json"))
         return lambda texts: int(awkward.sum(awkward.num(fast.encode_batch(texts))))
+    if library == "fastokens":
+        flat = web_data.fastokens(work).encode_batch_flat
+        return lambda texts: len(flat(texts)[0]) // 4
     import tokenizers
 
     compiled = tokenizers.Tokenizer.from_file(str(work / "gpt2.json")).compile()
     return lambda texts: sum(map(len, compiled.encode_batch(texts, add_special_tokens=False)))
 
 
-def web(work: Path, tokens: str, library: str) -> float:
-    """Encodes equally many tokens of each corpus, as `web` does within its first epoch."""
-    batches, folders = [], web_data.corpora(work).values()
-    for folder in folders:
-        every, count = list(web_data.texts(folder)), _encoder(work, library)
-        share = int(tokens) / len(folders) / count(every)
-        batches.append([text for n, text in enumerate(every) if n * share % 1 < share])
-    # Fresh strings, as Python keeps the UTF-8 form of one that has been encoded before.
-    batches = [[text.encode().decode() for text in batch] for batch in batches]
+def web(work: Path, library: str) -> float:
+    """Encodes all of `web`, a corpus at a time."""
+    batches = [list(web_data.texts(folder)) for folder in web_data.corpora(work).values()]
     encode = _encoder(work, library)
     encode(batches[0][:100])
     start = time.perf_counter()

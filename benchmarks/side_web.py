@@ -17,7 +17,8 @@ from benchmarks.web_data import BATCH_SIZE, EOS_ID, LENGTH
 from textmix import preprocessors
 
 _WARM_UP_TOKENS = 4_000_000
-_SHARE_OF_EPOCH = 0.9
+_CONSUMED_TOKENS_A_SECOND = 1_000_000
+_CONSUMED_STEPS = 600  # Each task fills its shuffle's pool at least twice.
 
 
 def task(work: Path, name: str, files: Any, *steps: Any) -> textmix.Task:
@@ -50,12 +51,6 @@ def cached(work: Path) -> textmix.Mixture:
     return found
 
 
-def epoch_tokens(work: Path) -> int:
-    """Returns the tokens that the mixture gives before its smallest corpus is nearly used up."""
-    sizes = [each.get_cached_stats()["targets_tokens"] for each in cached(work).tasks]
-    return int(_SHARE_OF_EPOCH * min(sizes) * len(sizes))
-
-
 def _timed(batches: Iterator[Any], tokens: int) -> dict[str, float]:
     """Reads that many tokens in all. Rows of `concat` are full, so they need no counting."""
     size = next(batches)["decoder_target_tokens"].size
@@ -68,13 +63,34 @@ def _timed(batches: Iterator[Any], tokens: int) -> dict[str, float]:
     return {"speed": millions / (time.perf_counter() - start), "cpu": cpu / millions}
 
 
-def web(work: Path, tokens: str, ending: str, lanes: str = "1", workers: str = "0") -> Any:
-    """Returns the speed, the CPU seconds a million tokens, and the seconds to the first batch."""
-    size, start = max(BATCH_SIZE, int(lanes)), time.perf_counter()
-    with loader(mixture(work, ending), size, lanes=int(lanes), workers=int(workers)) as batches:
+def web(work: Path, ending: str = "jsonl", workers: str = "0") -> dict[str, float]:
+    """Times an epoch after its first batch. `cpu` is in seconds a million tokens."""
+    with loader(mixture(work, ending), num_epochs=1, workers=int(workers)) as batches:
         next(batches)
-        first = time.perf_counter() - start
-        return _timed(batches, int(tokens)) | {"first": first}
+        start = time.perf_counter()
+        cpu_start = time.process_time()
+        millions = sum(batch["decoder_target_tokens"].size for batch in batches) / 1e6
+        seconds = time.perf_counter() - start
+        return {"speed": millions / seconds, "cpu": (time.process_time() - cpu_start) / millions}
+
+
+def first_batch(work: Path, lanes: str) -> float:
+    start = time.perf_counter()
+    with loader(mixture(work), 64, lanes=int(lanes)) as batches:
+        next(batches)
+        return time.perf_counter() - start
+
+
+def longest_wait(work: Path) -> dict[str, float]:
+    """Returns the longest wait for a batch after the first, and the step of a slow consumer."""
+    step_seconds = BATCH_SIZE * LENGTH / _CONSUMED_TOKENS_A_SECOND
+    waits = []
+    with loader(mixture(work)) as batches:
+        next(batches)
+        for _ in range(_CONSUMED_STEPS):
+            time.sleep(step_seconds)
+            waits.append(timing.seconds(lambda: next(batches)))
+    return {"wait": max(waits), "step": step_seconds}
 
 
 def _clean(example: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import pyarrow as pa
@@ -47,6 +48,15 @@ def _converted(content: bytes, ending: str) -> bytes:
     if ending == "jsonl.zst":
         return pa.compress(content, "zstd", asbytes=True)
     return gzip.compress(content, 6) if ending == "jsonl.gz" else content
+
+
+def fastokens(work: Path) -> Any:
+    """Returns GPT-2's tokenizer in fastokens, which needs the model's type stated."""
+    import fastokens
+
+    spec = json.loads((work / "gpt2.json").read_text())
+    spec["model"]["type"] = "BPE"
+    return fastokens.Tokenizer.from_json_str(json.dumps(spec))
 
 
 def corpora(work: Path, ending: str = "jsonl") -> dict[str, Path]:

@@ -54,17 +54,17 @@ def _shift_segments(
 
 
 @compiled
-def _any_segment_opens_with(
+def _rows_opening_with(
     targets: np.ndarray, inputs: np.ndarray, positions: np.ndarray, token: int
-) -> bool:
-    """Says if a token is a segment's first input and target. It hops from start to start."""
+) -> np.ndarray:
+    """Says for each row if a token is a segment's first input and target. It hops between those."""
+    opens = np.zeros(len(targets), np.bool_)
     for row in range(len(targets)):
         start = targets.shape[1]
         while start > 0:
             start -= positions[row, start - 1] + 1
-            if targets[row, start] == token and inputs[row, start] == token:
-                return True
-    return False
+            opens[row] |= targets[row, start] == token and inputs[row, start] == token
+    return opens
 
 
 def decoder_inputs(targets: Any, segment_ids: Any, bos_id: int, pad_id: int = 0) -> Any:
@@ -132,25 +132,34 @@ def single_bos_steps(
         targets, inputs = (columns.to_dense(block[key], shape) for key in tokens)
         if is_ours and "decoder_positions" in spec:
             positions = columns.to_dense(block["decoder_positions"], shape)
-            if not _any_segment_opens_with(targets, inputs, positions, bos_id):
-                return block
-        doubled = (targets == bos_id) & (inputs == bos_id)
-        if not doubled.any():
+            affected = np.flatnonzero(_rows_opening_with(targets, inputs, positions, bos_id))
+        else:
+            affected = np.flatnonzero(((targets == bos_id) & (inputs == bos_id)).any(axis=1))
+        if not len(affected):
             return block
 
-        ids = np.ones(targets.shape, np.int32)
+        is_doubled = (targets[affected] == bos_id) & (inputs[affected] == bos_id)
+        segment_ids = np.ones(is_doubled.shape, np.int32)
         if "decoder_segment_ids" in spec:
-            ids = columns.to_dense(block["decoder_segment_ids"], shape)
-        starts = (ids != _shifted(ids, -1)).ravel()
-        inside = (doubled & (ids > 0)).ravel()[starts][np.cumsum(starts) - 1]
-        last, found = inside & np.append(starts[1:], True), {}
-        places = np.flatnonzero(inside & ~last)
+            segment_ids = columns.to_dense(block["decoder_segment_ids"], shape)[affected]
+        is_start = (segment_ids != _shifted(segment_ids, -1)).ravel()
+        segment_moves = (is_doubled & (segment_ids > 0)).ravel()[is_start]
+        moves = segment_moves[np.cumsum(is_start) - 1]
+        is_last = moves & np.append(is_start[1:], True)
+        places = np.flatnonzero(moves & ~is_last)
+
+        features = block.features
         for key in moved:
-            rows = columns.to_dense(block[key], spec[key].shape).copy()
-            flat = rows.reshape(-1, *rows.shape[2:])
-            flat[places], flat[last] = flat[places + 1], filler(spec[key], schema.roles.get(key))
-            found[key] = columns.from_dense(rows)
-        return block.with_features(block.features | found)
+            dense = columns.to_dense(block[key], spec[key].shape)
+            flat = dense[affected].reshape(-1, *dense.shape[2:])
+            flat[places] = flat[places + 1]
+            flat[is_last] = filler(spec[key], schema.roles.get(key))
+
+            rows = columns.pooled(dense.shape, dense.dtype)
+            rows[:] = dense
+            rows[affected] = flat.reshape(-1, *dense.shape[1:])
+            features[key] = columns.from_dense(rows)
+        return block.with_features(features)
 
     return [Step("keep one BOS", schema, run)]
 

@@ -202,31 +202,52 @@ def take(column: pa.Array, indices: np.ndarray) -> pa.Array:
     return runs(column.values, starts, edges[indices + 1] - starts)
 
 
+def _flat(column: pa.Array) -> np.ndarray:
+    """Returns the numbers of a list column, or the bytes of a string column."""
+    if pa.types.is_large_binary(column.type):
+        return np.frombuffer(column.buffers()[2] or b"", np.uint8)
+    return to_numpy(column.values)
+
+
+def _is_worth_copying_apart(parts: Sequence[pa.Array]) -> bool:
+    """Returns whether columns are flat, and large enough for a call for each."""
+    if not _holds_numbers(parts[0]) and not pa.types.is_large_binary(parts[0].type):
+        return False
+    size = sum(int(edges[-1] - edges[0]) for edges in map(offsets, parts))
+    return size >= 4096 * len(parts)
+
+
 def gather(
     parts: Sequence[pa.Array], rows_of: Sequence[np.ndarray] | None, slots: np.ndarray
 ) -> pa.Array:
     """Takes some or all rows of several columns. Laid end to end, they go to the `slots`."""
     if pa.types.is_struct(parts[0].type):
         keys = [field.name for field in parts[0].type]
-        found = {key: gather([part.field(key) for part in parts], rows_of, slots) for key in keys}
-        return struct(found, len(slots))
-    if not _holds_numbers(parts[0]) or sum(map(len, map(values, parts))) < 4096 * len(parts):
+        by_key = {key: gather([part.field(key) for part in parts], rows_of, slots) for key in keys}
+        return struct(by_key, len(slots))
+    if not _is_worth_copying_apart(parts):
         taken = parts if rows_of is None else list(map(take, parts, rows_of))
         order = np.empty_like(slots)
         order[slots] = np.arange(len(slots))
         return take(pa.concat_arrays(taken), order)
+
     rows_of = rows_of or [np.arange(len(part)) for part in parts]
     pairs = list(zip(map(offsets, parts), rows_of, strict=True))
     starts = np.concatenate([edges[chosen] for edges, chosen in pairs])
     counts = np.concatenate([edges[chosen + 1] for edges, chosen in pairs]) - starts
-    ordered = np.empty_like(counts)
-    ordered[slots] = counts
-    edges, first = offsets_of(ordered), 0
-    out, targets = np.empty(edges[-1], numpy_type(parts[0].type.value_type)), edges[slots]
+    counts_by_slot = np.empty_like(counts)
+    counts_by_slot[slots] = counts
+    edges = offsets_of(counts_by_slot)
+    targets = edges[slots]
+
+    out = pooled([edges[-1]], _flat(parts[0]).dtype)
+    first = 0
     for part, chosen in zip(parts, rows_of, strict=True):
-        span = slice(first, first := first + len(chosen))
-        copy(to_numpy(part.values), starts[span], counts[span], out, targets[span])
-    return _lists(edges, from_numpy(out))
+        own = slice(first, first + len(chosen))
+        copy(_flat(part), starts[own], counts[own], out, targets[own])
+        first = own.stop
+    is_text = pa.types.is_large_binary(parts[0].type)
+    return strings(out, edges) if is_text else _lists(edges, from_numpy(out))
 
 
 def cut(column: pa.Array, sizes: np.ndarray, skip: np.ndarray | int = 0) -> pa.Array:

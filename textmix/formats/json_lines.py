@@ -21,6 +21,7 @@ _SAMPLE_LINES = 100
 _MAX_SAMPLE_BYTES = 1 << 20
 _SEARCHED_BYTES = 16 << 20  # How far to look for a named field that the sample lacks.
 _BLANK = b" \t\r"
+_LF, _CR, _OPEN, _CLOSE = b"\n\r{}"
 
 
 def find_fields(
@@ -108,6 +109,27 @@ def _with_strings(kind: pa.DataType) -> pa.DataType:
     return pa.large_string() if kind == pa.large_binary() else kind
 
 
+def _object_lines(block: bytes) -> tuple[int, np.ndarray | None]:
+    """Returns the number of lines, and those that are not blank, if each is within braces.
+
+    Arrow lets a value span lines. None can, if every line starts with { and ends with }.
+    """
+    data = np.frombuffer(block, np.uint8)
+    ends = np.flatnonzero(data == _LF)
+    starts = np.concatenate([[0], ends[:-1] + 1])
+    lasts = ends - 1 - (data[ends - 1] == _CR)
+    is_object = (data[starts] == _OPEN) & (data[lasts] == _CLOSE)
+    if is_object.all():
+        return len(ends), np.arange(len(ends))
+
+    for row in np.flatnonzero(~is_object & (lasts >= starts)).tolist():
+        if line := block[starts[row] : ends[row]].strip(_BLANK):
+            if not (line.startswith(b"{") and line.endswith(b"}")):
+                return len(ends), None
+            is_object[row] = True
+    return len(ends), np.flatnonzero(is_object)
+
+
 class Parser:
     """Parses a block with Arrow. A block with an odd record is parsed again, line by line."""
 
@@ -151,26 +173,18 @@ class Parser:
         return pa.array(found, pa.large_binary())
 
     def _at_once(self, block: bytes) -> lines.Parsed | None:
-        data = np.frombuffer(block, np.uint8)
-        ends = np.flatnonzero(data == 10)
-        starts, lasts = np.r_[0, ends[:-1] + 1], ends - 1 - (data[ends - 1] == 13)
-        # Arrow lets a value span lines. None can, if every line starts with { and ends with }.
-        framed = (data[starts] == ord("{")) & (data[lasts] == ord("}"))
-        for row in np.flatnonzero(~framed & (lasts >= starts)).tolist():
-            if line := block[starts[row] : ends[row]].strip(_BLANK):
-                if not (line.startswith(b"{") and line.endswith(b"}")):
-                    return None
-                framed[row] = True
-        filled = np.flatnonzero(framed)
-        if not decoding.is_utf8(columns.strings(block, np.array([0, len(block)], np.int64))):
+        line_count, filled = _object_lines(block)
+        whole = columns.strings(block, np.array([0, len(block)], np.int64))
+        if filled is None or not decoding.is_utf8(whole):
             return None
+
         reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
-        table = pyarrow.json.read_json(pa.BufferReader(block), reading, self._options)
+        table = pyarrow.json.open_json(pa.BufferReader(block), reading, self._options).read_all()
         table.validate(full=True)  # An escape may be half of a surrogate pair.
         column, faults = self._chosen.convert(table)
         if faults or len(column) != len(filled):
             return None
-        return lines.Parsed(column, filled, {}, len(ends))
+        return lines.Parsed(column, filled, {}, line_count)
 
     def _one_by_one(self, block: bytes) -> lines.Parsed:
         texts, optional = block.split(b"\n")[:-1], self._chosen.optional

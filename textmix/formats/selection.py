@@ -89,8 +89,12 @@ class Selection:
         return bool(self.demand and self.demand.written)
 
     @functools.cached_property
+    def _field_spec(self) -> specs.Spec:
+        return tables.spec(self.kind)
+
+    @functools.cached_property
     def spec(self) -> specs.Spec:
-        return tables.spec(self.kind) | ({RECORD: specs.TEXT} if self.gives_records else {})
+        return self._field_spec | ({RECORD: specs.TEXT} if self.gives_records else {})
 
     @functools.cached_property
     def parsed(self) -> pa.DataType:
@@ -107,7 +111,7 @@ class Selection:
     def _written(self, names: Sequence[str]) -> list[str]:
         """Returns those columns of a table that go into its `RECORD` column."""
         wanted = {path[:1] for path in self.demand.written} if self.demand else set()
-        offered = [name for name in names if not self.fields or name in tables.spec(self.kind)]
+        offered = [name for name in names if not self.fields or name in self._field_spec]
         return [name for name in offered if wanted & {(), (name,)}]
 
     def needed(self, names: Sequence[str]) -> list[str]:
@@ -141,8 +145,10 @@ class Selection:
         """Adds the fields that were not parsed, and the records as they were written."""
         if self.demand is None:
             return column
-        found = columns.fields(with_blanks(column, tables.spec(self.kind), len(column)))
-        return columns.struct(found if records is None else {**found, RECORD: records}, len(column))
+        whole = with_blanks(column, self._field_spec, len(column))
+        if records is None:
+            return whole
+        return columns.struct(columns.fields(whole) | {RECORD: records}, len(column))
 
     def record(self, value: dict[str, Any]) -> dict[str, Any]:
         return only(with_defaults(value, self.defaults), self.fields)

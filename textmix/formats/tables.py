@@ -246,7 +246,10 @@ class _Conversion:
                 for f in kind
             }
             return columns.struct(inner, len(levels[0]) if levels else len(array))
-        array = array if is_list(kind) else array.cast(kind)
+        if array.type == pa.large_string() and kind == pa.large_binary():
+            array = array.view(kind)  # The same, without the work of a cast.
+        elif not is_list(kind):
+            array = array.cast(kind)
         if array.null_count:
             array = self._filled(array, kind, path, levels)
         if is_list(kind):

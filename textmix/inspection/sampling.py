@@ -16,8 +16,8 @@ from textmix.definitions import Provider, TaskDefinition
 from textmix.order import defaults
 from textmix.order.orders import LaneOrder
 from textmix.preprocessors.pipeline import Pipeline
-from textmix.readers import epochs
 from textmix.readers.plans import Plan
+from textmix.readers.shuffling import shuffled
 
 _SAMPLE_BYTES = 32 << 20
 _GROWTH = 8  # A sample grows by this factor, twice at most, where few examples come of it.
@@ -102,7 +102,7 @@ def _reading(
     name: str, pipeline: Pipeline, lane: LaneOrder, compiler: Compiler, share: float
 ) -> Part:
     """Returns the part that reads a pipeline's source, with all its fields."""
-    lane_epochs = epochs.shuffled(pipeline.source.epochs(lane, compiler.budget(share)))
+    lane_epochs = shuffled(pipeline.source.epochs(lane, compiler.budget(share)))
     plan = lane_epochs.plan(0)
     slowness = None
     if lane_epochs.per_example:

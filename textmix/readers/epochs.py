@@ -1,4 +1,4 @@
-"""Shuffles a lane's epochs, and strings them together."""
+"""Strings a lane's epochs together."""
 
 import dataclasses
 import functools
@@ -14,9 +14,9 @@ from textmix.core.blocks import EPOCH, KEY, PLACE, Block, Count
 from textmix.core.errors import EmptyStreamError
 from textmix.core.shards import WHOLE
 from textmix.core.streams import State, Stream
-from textmix.order import kinds
 from textmix.readers.plans import Plan
-from textmix.readers.splits import Epochs, WrappedEpochs
+from textmix.readers.shuffling import shuffled
+from textmix.readers.splits import Epochs
 
 # Starting an epoch costs as much as a thousand examples, so epochs up to this size are held in
 # memory and made many at a time. These decide the order, so a change needs a new kind of order.
@@ -24,56 +24,11 @@ TINY_ROWS = 512
 _TINY_BYTES = 64 << 10
 
 
-class _PoolPosition(NamedTuple):
-    """How many pools were given, and the source's state after the last."""
-
-    number: int = 0
-    source: State = None
-
-
 class _EpochPosition(NamedTuple):
     """The epoch that is being read, and the state within it."""
 
     epoch: int = 0
     within: State = None
-
-
-class _PooledEpochs(WrappedEpochs):
-    """Permutes each epoch a pool at a time. Resuming reads one pool again."""
-
-    def __init__(self, inner: Epochs):
-        super().__init__(inner)
-        self.is_shuffled = True
-        self._limit = kinds.pool_limit(inner.lane, inner.per_example)
-
-    def _permuted(self, pool: list[Block], epoch: int, number: int) -> Block:
-        block = blocks.concatenate(pool)
-        pool.clear()  # Its blocks would otherwise be held beside two copies of them.
-        return block.permuted(seeds.permutation(len(block), self.lane.seed("pool", epoch, number)))
-
-    def open(self, epoch: int, state: State) -> Stream:
-        number, after = _PoolPosition(*state or ())
-        pool: list[Block] = []
-        records = 0
-        size = 0
-        for block, after in self.inner.open(epoch, after):  # noqa: B020
-            pool.append(block)
-            records += len(block)
-            size += self.weight(block.data)
-            if self._limit.is_reached(len(pool), records, size):
-                yield self._permuted(pool, epoch, number), _PoolPosition(number + 1, after)
-                number += 1
-                records = 0
-                size = 0
-        if pool:
-            yield self._permuted(pool, epoch, number), _PoolPosition(number + 1, after)
-
-
-def shuffled(epochs: Epochs) -> Epochs:
-    """Returns the same epochs in a random order, if their order asks for one."""
-    if epochs.is_shuffled or not epochs.lane.order.shuffle:
-        return epochs
-    return _PooledEpochs(epochs)
 
 
 def _if_tiny(epochs: Epochs) -> Block | None:

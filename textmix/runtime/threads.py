@@ -85,6 +85,15 @@ def read_ahead(job: Callable[[], T], remote: bool) -> Future[T]:
     return _submit(_pool(size, os.getpid(), "reads"), job)
 
 
+def in_background(job: Callable[[], T]) -> Callable[[], T]:
+    """Starts a job that may wait for other jobs, and returns what gives its result.
+
+    If no thread has taken it up by then, the caller runs it. So no such job waits for a thread.
+    """
+    future = _submit(_pool(count(), os.getpid(), "background"), job)
+    return lambda: job() if future.cancel() else future.result()
+
+
 def in_parallel(
     jobs: Iterable[tuple[Callable[[], T], Any]], depth: int, pool: ThreadPoolExecutor | None = None
 ) -> Iterator[tuple[T, Any]]:

@@ -16,8 +16,28 @@ from textmix.core.compiled import compiled
 from textmix.vocabularies import arrays
 
 _AGREES, _UNTRIED, _DIFFERS = 0, 1, 2
+_SCANNED_BYTES = 256  # Most stretches of this size are ASCII, even in a text that is not.
 # Beside letters of each case, digits, punctuation, spaces, line ends, contractions and accents.
 _PLACES = "#a#'s A#b #'ll 1#234 .#. '#t  #  x\n\n#\n\n#1 e\u0301#\u0316 ### 你#好#'S#  #"
+
+
+@compiled
+def _is_ascii(text: np.ndarray) -> bool:
+    bits = np.uint8(0)
+    for at in range(np.uint64(len(text))):  # Unsigned indices let the loop vectorize.
+        bits |= text[at]
+    return bits < 0x80
+
+
+@compiled
+def _code_point(text: np.ndarray, at: int) -> int:
+    """Returns the character of two or more bytes that starts at a position."""
+    lead = np.int64(text[at])
+    size = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
+    point = lead & (0xFF >> (size + 1))
+    for following in range(at + 1, at + size):
+        point = point << 6 | (text[following] & 0x3F)
+    return point
 
 
 @compiled
@@ -30,23 +50,18 @@ def _worst_verdicts(
     untried_count = 0
     for row in range(len(worst)):
         text = data[bounds[row] : bounds[row + 1]]
-        highest = np.uint8(0)
-        for byte in text:
-            highest = max(highest, byte)
-        if highest < 0x80:
-            continue
-        for at in range(len(text)):
-            lead = np.int64(text[at])
-            if lead < 0xC0:
+        for start in range(0, len(text), _SCANNED_BYTES):
+            stop = min(start + _SCANNED_BYTES, len(text))
+            if _is_ascii(text[start:stop]):
                 continue
-            size = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
-            point = lead & (0xFF >> (size + 1))
-            for following in range(at + 1, at + size):
-                point = point << 6 | (text[following] & 0x3F)
-            worst[row] = max(worst[row], verdicts[point])
-            if verdicts[point] == _UNTRIED:
-                untried[untried_count] = point
-                untried_count += 1
+            for at in range(start, stop):
+                if text[at] < 0xC0:
+                    continue
+                point = _code_point(text, at)
+                worst[row] = max(worst[row], verdicts[point])
+                if verdicts[point] == _UNTRIED:
+                    untried[untried_count] = point
+                    untried_count += 1
     return worst, untried[:untried_count]
 
 
@@ -71,7 +86,10 @@ class Agreement:
         data, bounds = arrays.bytes_of(texts)
         worst, untried = _worst_verdicts(data, bounds, self._verdicts)
         if len(untried):
-            self._try(np.unique(untried))
+            points = np.unique(untried)
+            self._try(points)
+            if (self._verdicts[points] == _AGREES).all():
+                return np.flatnonzero(worst == _DIFFERS)
             worst, _ = _worst_verdicts(data, bounds, self._verdicts)
         return np.flatnonzero(worst)
 

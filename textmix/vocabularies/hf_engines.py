@@ -11,7 +11,7 @@ import json
 import os
 import random
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,6 @@ from absl import logging
 from textmix.core import columns
 from textmix.core.errors import import_extra
 from textmix.vocabularies import code_points, long_texts, speed
-from textmix.vocabularies.long_texts import EncodeRows
 
 _PLAIN = {"add_special_tokens": False, "padding": None, "truncation": None}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
@@ -46,7 +45,7 @@ def added_tokens(tokenizer: Any) -> dict[int, Any]:
 class _Faster(NamedTuple):
     """The faster encoder, and the characters on which it may be trusted."""
 
-    rows: EncodeRows
+    encode: Callable[[list[str]], pa.LargeListArray]
     agreement: code_points.Agreement
 
 
@@ -87,13 +86,13 @@ class Engine:
 
         doubtful = faster.agreement.doubtful_rows(texts)
         if not len(doubtful):
-            return long_texts.encode(strings, faster.rows)
+            return faster.encode(strings)
         slow_ids = long_texts.encode([strings[row] for row in doubtful], reference)
         for row in doubtful:
             strings[row] = ""
         order = np.arange(len(strings))
         order[doubtful] = len(strings) + np.arange(len(doubtful))
-        both = pa.concat_arrays([long_texts.encode(strings, faster.rows), slow_ids])
+        both = pa.concat_arrays([faster.encode(strings), slow_ids])
         return columns.take(both, order)
 
     def _batch(self, texts: list[str]) -> list[np.ndarray]:
@@ -109,10 +108,13 @@ class Engine:
         spec["pre_tokenizer"] = _in_one_pass(spec.get("pre_tokenizer"))
         os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")  # Blocks are spread over threads.
 
-        def rows(texts: list[str]) -> list[np.ndarray]:
+        def flat(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
             ids, bounds = fast.encode_batch_flat(texts, split_special_tokens=not self._parses)
-            flat, edges = np.frombuffer(ids, np.int32), np.frombuffer(bounds, np.int64).tolist()
-            return [flat[start:stop] for start, stop in itertools.pairwise(edges)]
+            return np.frombuffer(ids, np.int32), np.frombuffer(bounds, np.int64)
+
+        def rows(texts: list[str]) -> list[np.ndarray]:
+            ids, bounds = flat(texts)
+            return [ids[start:stop] for start, stop in itertools.pairwise(bounds.tolist())]
 
         def rows_or_reference(texts: list[str]) -> list[np.ndarray]:
             try:
@@ -123,6 +125,13 @@ class Engine:
                 half = len(texts) // 2
                 return rows_or_reference(texts[:half]) + rows_or_reference(texts[half:])
 
+        def encode(texts: list[str]) -> pa.LargeListArray:
+            if not any(map(long_texts.is_long, texts)):
+                with contextlib.suppress(ValueError):  # `rows_or_reference` finds the cause.
+                    ids, bounds = flat(texts)
+                    return columns.rows(ids, np.diff(bounds))
+            return long_texts.encode(texts, rows_or_reference)
+
         def agree(texts: list[str]) -> list[bool]:
             return list(map(np.array_equal, rows_or_reference(texts), self.rows(texts)))
 
@@ -132,7 +141,7 @@ class Engine:
                 json.dumps(spec)
             )
             if all(agree(probe)):
-                return _Faster(rows_or_reference, code_points.Agreement(agree))
+                return _Faster(encode, code_points.Agreement(agree))
             reason = "it gives other ids"
         except (ImportError, ValueError, RuntimeError) as error:
             reason = str(error)

@@ -37,11 +37,15 @@ def _in_parts(text: str, rows: EncodeRows) -> np.ndarray:
     return np.concatenate(parts)
 
 
+def is_long(text: str) -> bool:
+    return len(text) > 2 * PART
+
+
 def encode(texts: list[str], rows: EncodeRows) -> pa.LargeListArray:
     """Returns what `rows` gives for the texts, as one array."""
     found = [np.zeros(0, np.int32)]
-    for is_long, group in itertools.groupby(texts, lambda text: len(text) > 2 * PART):
+    for are_long, group in itertools.groupby(texts, is_long):
         alike = list(group)
-        found += [_in_parts(text, rows) for text in alike] if is_long else rows(alike)
+        found += [_in_parts(text, rows) for text in alike] if are_long else rows(alike)
     ids = np.concatenate(found, dtype=np.int32, casting="unsafe")
     return columns.rows(ids, np.array([*map(len, found[1:])], np.int64))
