@@ -79,7 +79,7 @@ def test_list_names_tasks_and_mixtures(run):
 
 
 def test_show_decodes_examples_and_a_row_and_escapes_them(run):
-    printed = run("show", "--tasks=en", "--sequence_length=targets=20")
+    printed = run("show", "--tasks=en", "--sequence_length=20")
     assert "targets (4 tokens): two<eos>" in printed and "segment 2" in printed
     assert "\x1b" not in printed and r"\x1b[31mred" in printed
 
@@ -90,7 +90,7 @@ def test_show_decodes_examples_and_a_row_and_escapes_them(run):
         (["--tasks=bot"], "Did you mean 'both'"),
         (["--split=trian"], "Did you mean 'train'"),
         (["--taks=en"], "Did you mean 'tasks'"),
-        (["--sequence_length=512"], "inputs=512,targets=114"),
+        (["--sequence_length=inputs:512"], "inputs=512,targets=114"),
         (["--module_import=nowhere"], "Cannot find the module 'nowhere'"),
         (["--use_cached"], "has no cache"),
         (["--module_import=broken.py"], "broken.py, line 1: NameError"),

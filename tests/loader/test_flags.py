@@ -109,6 +109,7 @@ def test_a_binary_keeps_its_own_flag_of_the_same_name():
         (["--mixture_or_task=pair"], "Did you mean 'pairs'"),
         (["--mixture_or_task=pairs"], "--sequence_length=inputs=512,targets=512"),
         (["--mixture_or_task=plain", "--sequence_length=targets=8"], "Pass --batch_size"),
+        (["--mixture_or_task=pairs", "--sequence_length=8", "--batch_size=1"], "'inputs'"),
         (["--mixture_or_task=plain", "--sequence_length=target=8", "--batch_size=1"], "'targets'"),
         (["--module_import=no_such_module"], "Cannot find the module"),
         (
@@ -124,7 +125,7 @@ def test_a_mistake_names_its_remedy(parsed, words, message):
 
 def test_bad_definitions_and_values_are_refused_at_once(parsed):
     with pytest.raises(flags.IllegalFlagValueError, match="inputs=512,targets=114"):
-        parsed("--sequence_length=512")
+        parsed("--sequence_length=inputs:512")
     with pytest.raises(textmix.TextmixError, match="Did you mean 'batch_size'"):
         parsed(batchsize=2)
     with pytest.raises(textmix.TextmixError, match="left out"):
@@ -134,7 +135,7 @@ def test_bad_definitions_and_values_are_refused_at_once(parsed):
 
 
 def test_packing_and_bos_flags_reach_the_converter(parsed):
-    words = ["--mixture_or_task=plain", "--sequence_length=targets=4", "--batch_size=2"]
+    words = ["--mixture_or_task=plain", "--sequence_length=4", "--batch_size=2"]
     values = parsed(*words, "--noshuffle", "--packing=concat", "--bos_id=99")
     batch = next(textmix.loader_from_flags(values))
     assert batch["decoder_input_tokens"].tolist() == [[99, 100, 99, 100], [101, 99, 100, 101]]

@@ -35,7 +35,7 @@ DATA_FLAGS = {
     ),
     "mixture_or_task": Flag(flags.DEFINE_string, None, "The name of a task or mixture."),
     "split": Flag(flags.DEFINE_string, "train", "The split to read."),
-    "sequence_length": Flag(flags.DEFINE_string, None, "Such as inputs=512,targets=114."),
+    "sequence_length": Flag(flags.DEFINE_string, None, "2048, or inputs=512,targets=114."),
     "batch_size": Flag(_at_least(1), None, "The rows of a global batch."),
     "feature_converter": Flag(
         _one_of(NAMES), "auto", "What makes the rows. auto: enc_dec with inputs, and else lm."
