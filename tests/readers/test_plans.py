@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import textmix
-from tests.helpers import BYTES, firsts, range_task, read, text_task
+from tests.helpers import BYTES, NUMBERS, firsts, range_task, read, text_task
 from textmix import ShardInfo
 from textmix.core import specs, streams
 from textmix.core.blocks import Block
@@ -199,7 +199,7 @@ def test_a_small_source_that_samples_with_its_seed_does_so_in_each_epoch():
 @pytest.mark.parametrize("first", [lambda dataset: dataset, twice])
 def test_a_steps_own_seed_holds_for_any_run_and_still_varies_by_epoch(first):
     draw = textmix.map_over_dataset(
-        lambda _, seed: {"targets": tf.cast(seed, tf.int32)}, num_seeds=1
+        lambda _, seed: {"targets": tf.cast(seed % NUMBERS.vocab_size, tf.int32)}, num_seeds=1
     )
     step = textmix.set_preprocessor_seed(lambda dataset: draw(first(dataset)), 5)
     task = range_task("t", 2, 3, preprocessors=[step])

@@ -12,7 +12,7 @@ from textmix.core import specs
 from textmix.core.blocks import Count, totals
 from textmix.core.shards import WHOLE
 from textmix.order import defaults
-from textmix.readers import epochs
+from textmix.readers import shuffling
 from textmix.readers.budgets import Budget
 
 
@@ -26,7 +26,7 @@ def _texts(value):
 
 def _blocks(source, split="train", shard=WHOLE, shuffle=False, seed=0):
     lane = defaults.one_pass(shuffle=shuffle, seed=seed, shard=shard)
-    plan = epochs.shuffled(source._open_split(split, shard=shard).epochs(lane, Budget())).plan(0)
+    plan = shuffling.shuffled(source._open_split(split, shard=shard).epochs(lane, Budget())).plan(0)
     for block, _ in plan.open():
         assert block.data.type == specs.empty(plan.schema.spec).type
         yield block

@@ -16,7 +16,7 @@ from textmix.core.shards import WHOLE
 from textmix.formats import id_fields
 from textmix.order import defaults
 from textmix.order.orders import LaneOrder
-from textmix.readers import document_ids, epochs
+from textmix.readers import document_ids, shuffling
 from textmix.readers.budgets import Budget
 from textmix.sources import names
 
@@ -33,7 +33,7 @@ def blocks_of(source, id_field, shuffle=False, share=1.0, shard=WHOLE):
     split = source._open_split("train").projected(ONLY_TEXT)
     split = split.with_ids(id_field) if id_field else split
     order = defaults.choose(seed=0, shuffle=shuffle, share=share, lanes=shard.num_shards)
-    plan = epochs.shuffled(split.epochs(LaneOrder(order, "t", shard), Budget(share))).plan(0)
+    plan = shuffling.shuffled(split.epochs(LaneOrder(order, "t", shard), Budget(share))).plan(0)
     return plan, [block for block, _ in plan.open()]
 
 

@@ -16,7 +16,7 @@ import textmix
 from textmix import ShardInfo
 from textmix.order import defaults
 from textmix.order.orders import LaneOrder
-from textmix.readers import epochs
+from textmix.readers import shuffling
 from textmix.readers.budgets import Budget
 
 TEXT = {"text": tf.io.FixedLenFeature([], tf.string)}
@@ -116,7 +116,7 @@ def test_one_file_of_many_chunks_is_sharded_evenly(numbered, read):
 @pytest.mark.slow
 def shuffled_epoch(source, share):
     lane = LaneOrder(defaults.choose(seed=1, shuffle=True, share=share), "")
-    return epochs.shuffled(source._open_split("train").epochs(lane, Budget(share))).plan(0)
+    return shuffling.shuffled(source._open_split("train").epochs(lane, Budget(share))).plan(0)
 
 
 def test_a_sorted_file_is_mixed_from_the_first_example_on(numbered):

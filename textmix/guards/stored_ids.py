@@ -36,7 +36,8 @@ _KEEPING_STEPS = (
 
 
 def _is_python_filter(step: Callable[..., Any]) -> bool:
-    return "filter_python" in (getattr(unwrapped(step), "textmix_options", None) or ())
+    options = getattr(unwrapped(step), "textmix_options", None)
+    return isinstance(options, tuple) and options[0] == "filter_python"
 
 
 def _keep_ids(steps: Iterable[Callable[..., Any]]) -> bool:
