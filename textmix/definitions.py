@@ -12,9 +12,12 @@ from typing import Any, Literal, NamedTuple
 from textmix import files
 from textmix.core.lazy import tf
 from textmix.core.providers import DatasetProviderBase
+from textmix.preprocessors import subsets
 from textmix.preprocessors.pipeline import Pipeline, Preprocessor
+from textmix.readers import subset_passes
 from textmix.readers.exclusions import Exclusions
 from textmix.readers.splits import OpenSplit
+from textmix.readers.subsets import Subset
 from textmix.sources.base import DataSource
 
 Provider = DatasetProviderBase
@@ -30,9 +33,27 @@ class Units(NamedTuple):
 
 
 class TaskDefinition(DatasetProviderBase):
-    """See `Task`. `_cache_index` is that of the `CacheDatasetPlaceholder`, if it has one."""
+    """See `Task`.
+
+    Attributes:
+      _cache_index: That of the `CacheDatasetPlaceholder`, if it has one.
+      _subset: Which documents it has, if it is a subset.
+      _base: For a subset, the task that has all documents, and the same source and steps.
+    """
 
     _cache_index: int | None
+    _subset: Subset | None = None
+    _base: TaskDefinition | None = None
+
+    @property
+    def _cache_owner(self) -> TaskDefinition:
+        """The task whose cache it reads."""
+        return self._base or self
+
+    @property
+    def _list_owner(self) -> TaskDefinition:
+        """The task whose list of excluded documents it has."""
+        return self._base if self._base and self._base.exclude == self.exclude else self
 
     @property
     @abc.abstractmethod
@@ -149,6 +170,21 @@ def start_of(task: TaskDefinition, records: OpenSplit) -> Pipeline:
     return pipeline
 
 
+def own_records(task: TaskDefinition, records: OpenSplit) -> OpenSplit:
+    """Returns a split of a task's source, with the `fraction` and `repeats` of a subset."""
+    if task._subset is None:
+        return records
+    return subset_passes.of(records, task._subset, task.id_field)
+
+
+def with_where(task: TaskDefinition, start: Pipeline, pipeline: Pipeline) -> Pipeline:
+    """Adds a subset's `where` to a pipeline that has gone from its source to its mark or beyond."""
+    if task._subset is None:
+        return pipeline
+    mark = len(task._steps(True, None)) if task.supports_caching else None
+    return subsets.filtered(start, pipeline, task._subset, mark)
+
+
 def source_pipeline(task: TaskDefinition, split: str) -> Pipeline:
     """Opens a split of a task's source, and returns the pipeline before its preprocessors."""
-    return start_of(task, task.source._open_split(split))
+    return start_of(task, own_records(task, task.source._open_split(split)))

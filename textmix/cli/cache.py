@@ -10,11 +10,12 @@ from textmix import files
 from textmix.cache import directories
 from textmix.cache.build import tasks as build
 from textmix.cache.format import manifest, versions
+from textmix.cache.read import subsets
 from textmix.cli import choosing
 from textmix.core import providers
 from textmix.core.errors import TextmixError
 from textmix.core.shards import ShardInfo
-from textmix.registry.task import Task
+from textmix.definitions import Provider, TaskDefinition, tasks_of
 
 
 def _size(count: int) -> str:
@@ -41,7 +42,7 @@ def _share(text: str | None) -> ShardInfo | None:
     return ShardInfo(int(numbers[1]), int(numbers[2]))
 
 
-def _cached_in(task: Task, values: flags.FlagValues) -> str | None:
+def _cached_in(task: TaskDefinition, values: flags.FlagValues) -> str | None:
     """Returns a folder whose cache makes a build needless."""
     if values.overwrite:
         return None
@@ -61,7 +62,7 @@ def _report(folder: str, version: manifest.Manifest) -> None:
     tqdm.tqdm.write("\n".join(lines))
 
 
-def _prune(tasks: Sequence[Task], cache_dir: str) -> None:
+def _prune(tasks: Sequence[TaskDefinition], cache_dir: str) -> None:
     folders = {task.name: build.folder_for(task, cache_dir) for task in tasks}
     cached = [name for name in folders if files.exists(files.join(folders[name], manifest.NAME))]
     if not cached:
@@ -77,9 +78,26 @@ def _prune(tasks: Sequence[Task], cache_dir: str) -> None:
     print(f"Freed {_size(freed)}.")
 
 
+def _known_tasks() -> dict[str, Provider]:
+    """Returns the registered tasks, and the subsets in registered mixtures."""
+    members = [task for mixture in providers.MIXTURES.values() for task in tasks_of(mixture)]
+    in_mixtures = {
+        task.name: task for task in members if isinstance(task, TaskDefinition) and task._subset
+    }
+    return in_mixtures | providers.TASKS
+
+
+def _list_subsets(task: TaskDefinition, folder: str, given: Sequence[TaskDefinition]) -> None:
+    if made := subsets.store(task, folder, given):
+        print(f"{task.name}: made {_counted(made, 'list')} of subsets", flush=True)
+
+
 def run(values: flags.FlagValues) -> None:
-    names = choosing.task_names(providers.TASKS, values.tasks, values.excluded_tasks)
-    tasks = [task for task in map(providers.find, names) if isinstance(task, Task)]
+    known = _known_tasks()
+    names = choosing.task_names(known, values.tasks, values.excluded_tasks)
+    chosen = [known.get(name) or providers.find(name) for name in names]
+    given = [task for task in chosen if isinstance(task, TaskDefinition)]
+    tasks = list({task._cache_owner.name: task._cache_owner for task in given}.values())
     if values.prune:
         if values.job is not None or values.overwrite or values.pipeline_options:
             raise TextmixError("--prune builds nothing. Run it as a command of its own.")
@@ -106,6 +124,8 @@ def run(values: flags.FlagValues) -> None:
             print(f"{task.name}: skipped, as it has no CacheDatasetPlaceholder", flush=True)
         elif folder := _cached_in(task, values):
             print(f"{task.name}: already cached in {folder}", flush=True)
+            if not options.share:
+                _list_subsets(task, folder, given)
         else:
             needed.append(task)
     if not needed:
@@ -118,3 +138,6 @@ def run(values: flags.FlagValues) -> None:
             f"The array's other tasks have {_work(summary.left)}. When all have ended, run the "
             "same command without --job, to publish."
         )
+        return
+    for task in needed:
+        _list_subsets(task, build.folder_for(task, values.output_cache_dir), given)

@@ -17,7 +17,10 @@ from textmix.inspection.text import printable
 
 
 def _tasks(patterns: list[str]) -> list[TaskDefinition]:
-    """Returns the tasks with these names, and those of the mixtures with these names."""
+    """Returns the tasks with these names, and those of the mixtures with these names.
+
+    A subset stands for its base, whose list of excluded documents it shares.
+    """
     members = {
         task.name: task
         for each in providers.MIXTURES.keys() & patterns
@@ -25,7 +28,8 @@ def _tasks(patterns: list[str]) -> list[TaskDefinition]:
     }
     known = providers.TASKS | members
     names = choosing.task_names(known, patterns, [])
-    return [task for name in names for task in choosing.tasks(known[name])]
+    tasks = [task for name in names for task in choosing.tasks(known[name])]
+    return list(dict.fromkeys(task._cache_owner for task in tasks))
 
 
 def _held_out_splits(task: Provider) -> list[str]:

@@ -10,7 +10,7 @@ from textmix.cli import choosing
 from textmix.core import columns, providers
 from textmix.core.errors import TextmixError
 from textmix.core.functions import unwrapped
-from textmix.definitions import TaskDefinition, source_pipeline
+from textmix.definitions import TaskDefinition, source_pipeline, with_where
 from textmix.registry import statistics
 from textmix.registry.mixture import Mixture
 from textmix.vocabularies.sentencepiece.training import train_sentencepiece
@@ -19,11 +19,13 @@ from textmix.vocabularies.sentencepiece.training import train_sentencepiece
 def _texts(task: TaskDefinition, count: int, values: flags.FlagValues) -> Iterator[bytes]:
     """Yields the text of a random sample, from before the first step that needs a vocabulary."""
     features = task.output_features
-    pipeline = source_pipeline(task, values.split)
+    start = source_pipeline(task, values.split)
+    pipeline = start
     for step in [*task._steps(True, None), *task._steps(False, None)]:
         if unwrapped(step.function) in statistics.TOKENIZERS:
             break
         pipeline = pipeline.apply([step], values.seed)
+    pipeline = with_where(task, start, pipeline)
     if not (keys := [key for key in characters.texts(pipeline.schema) if key in features]):
         raise TextmixError(f"{pipeline.label}none of {list(features)} is text before tokenize.")
     for block, _ in pipeline.one_pass(shuffle=True, seed=values.seed).open():

@@ -11,6 +11,7 @@ from textmix.cache import directories
 from textmix.cache.read import splits as cached
 from textmix.cache.read.splits import CacheVersion
 from textmix.cache.read.stored_split import StoredSplit
+from textmix.compiler.subsets import compile_subset
 from textmix.compiler.tasks import CompiledTask, Outputs, compile_task
 from textmix.core.errors import TextmixError
 from textmix.core.shards import WHOLE, ShardInfo
@@ -110,6 +111,9 @@ class HostResources:
             raise TextmixError("it may only be read from its cache. Pass use_cached=True.")
 
         def compile_it() -> CompiledTask:
+            if task._base and data.use_cached:
+                whole = self.compiled(data._replace(task=task._base), outputs, order)
+                return compile_subset(task, whole, order.seed)
             cache = self._cache(data._replace(shard=WHOLE), is_format1) if data.use_cached else None
             source = cache.open(task) if cache else self._source(data, outputs, is_format1)
             with files.pinned(self.listed):
@@ -119,7 +123,7 @@ class HostResources:
         return self._once(self._compiled, key, compile_it)
 
     def exclusions(self, task: TaskDefinition) -> Exclusions:
-        return self._once(self._exclusions, task, task._exclusions)
+        return self._once(self._exclusions, task._list_owner, task._exclusions)
 
     def stage_rates(
         self, mixture: MixtureDefinition, split: str, use_cached: bool, units: Units

@@ -27,7 +27,7 @@ from textmix.core.errors import TextmixError, task_label
 from textmix.core.functions import add_kwargs_to_transform, parameters, unwrapped
 from textmix.core.projection import Projection
 from textmix.core.steps import SpanEdit, Step, describe, select
-from textmix.definitions import TaskDefinition, may_hold_ids, start_of
+from textmix.definitions import TaskDefinition, may_hold_ids, own_records, start_of, with_where
 from textmix.fingerprints.tasks import TaskFingerprint
 from textmix.formats import token_ids
 from textmix.guards import stored_ids, unread_masks
@@ -96,6 +96,7 @@ class CompiledTask:
       pipeline: From its records to its examples.
       source: The open split of its source, or of its `cache` if it reads that.
       is_stored: Whether it reads stored tokens, and none of its preprocessors needs those.
+      base: For a subset that shares the steps of its base, that task.
     """
 
     task: TaskDefinition
@@ -104,6 +105,7 @@ class CompiledTask:
     source: OpenSplit
     cache: StoredSplit | None
     is_stored: bool
+    base: CompiledTask | None = None
     _fingerprints: dict[object, TaskFingerprint] = dataclasses.field(default_factory=dict)
 
     @property
@@ -173,11 +175,15 @@ class CompiledTask:
             return None
         if self.cache:
             return self.cache.rows
-        return counts.rough_examples(self.task.source, self.source.name)
+        records = counts.rough_examples(self.task.source, self.source.name)
+        subset = self.task._subset
+        return records * subset.passes if records and subset else records
 
     @functools.cached_property
     def row_length(self) -> int | None:
         """The length of the examples, if they are stored rows that all have one."""
+        if self.base:
+            return self.base.row_length
         if not stored_ids.are_as_stored(self.task):
             return None
         source = self.task.source._innermost
@@ -212,6 +218,10 @@ class CompiledTask:
 
     def _fingerprint(self, order: Order) -> TaskFingerprint:
         task = self.task
+        subset = task._subset.digest if task._subset else None
+        if self.base:
+            return dataclasses.replace(self.base.fingerprint(order), subset=subset)
+
         listed = self._listing.files if self._listing else ()
         fields_fill_pools = order.shuffle and not kinds.is_format1(order)
         parses_some_fields = self._listing is not None and self._listing.on_demand is not None
@@ -222,6 +232,7 @@ class CompiledTask:
             data_files=[len(listed), sum(file.size for file in listed)] if listed else None,
             fields=self._parsed_fields() if fields_fill_pools and parses_some_fields else None,
             lengths=dict(self.outputs.lengths or {}) if _depends_on_lengths(task) else None,
+            subset=subset,
         )
 
     def _data_digest(self, order: Order) -> str:
@@ -333,7 +344,12 @@ def compile_task(
 ) -> CompiledTask:
     """Compiles a task. `source` is a split of its own source, or else that of `cache`."""
     preprocessors = preprocessors_of(task, outputs, is_cached=cache is not None)
-    pipeline = first_steps(task, source, cache).apply(preprocessors, seed)
+    if cache is None:
+        source = own_records(task, source)
+    start = first_steps(task, source, cache)
+    pipeline = start.apply(preprocessors, seed)
+    if cache is None:
+        pipeline = with_where(task, start, pipeline)
 
     has_tokens = source.is_indexed or task.source._gives_ids
     needs_tokens = pipeline.has_dataset_steps or steps.span_edits(pipeline.transforms) is None

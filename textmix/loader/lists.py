@@ -1,5 +1,6 @@
 """The lists of excluded documents that a run has had. A state names each by its digest."""
 
+import functools
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -26,9 +27,10 @@ class Lists:
         self.present: dict[str, str] = {}
         self.folders: list[files.PathLike] = []
         self._held: dict[str, Exclusions] = {}
+        read = functools.cache(lambda owner: owner._exclusions())  # Subsets share their base's.
         for task in tasks:
             if isinstance(task, TaskDefinition) and task.exclude is not None:
-                exclusions = task._exclusions()
+                exclusions = read(task._list_owner)
                 self._held.setdefault(exclusions.digest, exclusions)
                 self.present[task.name] = exclusions.digest
 

@@ -16,7 +16,7 @@ from textmix.cache.read import splits as cached
 from textmix.compiler import arguments, common_schema, resuming
 from textmix.compiler.tasks import Outputs, Trimming
 from textmix.compiler.trees import Compiler
-from textmix.core import providers
+from textmix.core import once, providers
 from textmix.core.errors import TextmixError, check_positive, choices
 from textmix.core.functions import unwrapped
 from textmix.core.lazy import tf
@@ -225,6 +225,7 @@ class Mixture(MixtureDefinition):
         special = special or any(providers.is_overridden(self, method) for method in methods)
         return self._units(parent) == parent and not special
 
+    @once.one_look()
     def _rates(
         self, start: int, present: Collection[str] | None, memo: dict, units: Units | None
     ) -> dict[Provider, float]:
@@ -251,6 +252,7 @@ class Mixture(MixtureDefinition):
         memo[self, start] = {part: rate for part, rate in found.items() if rate}
         return memo[self, start]
 
+    @once.one_look()
     def _stage_rates(self, split: str, use_cached: bool, units: Units) -> StageRates:
         if self._fixed_rates:
             return self._fixed_rates

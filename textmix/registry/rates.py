@@ -7,7 +7,7 @@ from textmix.cache.read import splits as cached
 from textmix.core import providers
 from textmix.core.errors import TextmixError
 from textmix.definitions import Provider, tasks_of
-from textmix.registry import statistics
+from textmix.registry import statistics, subset_counts
 from textmix.registry.mixture import Mixture
 from textmix.registry.task import Task
 
@@ -18,6 +18,23 @@ def _tasks(name: Provider | str, split: str) -> list[Task]:
     if not tasks:
         providers.check_split(provider, split)
     return cast(list[Task], tasks)  # A user's own provider can give its number of examples too.
+
+
+def _is_subset(task: Provider) -> bool:
+    return isinstance(task, Task) and task._subset is not None
+
+
+def _tokens(task: Task, split: str) -> int:
+    if _is_subset(task):
+        return subset_counts.tokens(task, split)
+    tokens = statistics.cached_tokens(task, cached.fresh_stats(task, split) or {})
+    return statistics.scanned_tokens(task, split) if tokens is None else tokens
+
+
+def _characters(task: Task, name: str) -> int:
+    if _is_subset(task):
+        return subset_counts.characters(task, name)
+    return statistics.characters(task, name)
 
 
 def _tempered(size: float, temperature: float) -> float:
@@ -45,6 +62,8 @@ def mixing_rate_num_examples(
     for each in _tasks(task, split):
         if not fallback_to_num_input_examples:
             count += each.get_cached_stats(split)["examples"]
+        elif _is_subset(each):
+            count += subset_counts.examples(each, split)
         elif stats := cached.fresh_stats(each, split):
             count += stats["examples"]
         else:
@@ -66,10 +85,7 @@ def mixing_rate_num_tokens(
     so without an EOS that is appended later. The count comes from the cache, or else from
     tokenizing the split once, which is remembered.
     """
-    count = 0
-    for member in _tasks(task, split):
-        tokens = statistics.cached_tokens(member, cached.fresh_stats(member, split) or {})
-        count += statistics.scanned_tokens(member, split) if tokens is None else tokens
+    count = sum(_tokens(member, split) for member in _tasks(task, split))
     return _tempered(min(count * scale, math.inf if maximum is None else maximum), temperature)
 
 
@@ -88,4 +104,4 @@ def mixing_rate_num_characters(
     that is remembered.
     """
     tasks = _tasks(task, "train")
-    return _tempered(sum(statistics.characters(t, char_count_name) for t in tasks), temperature)
+    return _tempered(sum(_characters(member, char_count_name) for member in tasks), temperature)

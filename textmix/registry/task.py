@@ -11,8 +11,9 @@ from typing import Any
 
 from textmix import files, tfdata
 from textmix.cache.read import splits as cached
+from textmix.cache.read import subsets
 from textmix.compiler import arguments, checks, resuming
-from textmix.compiler.tasks import Outputs, Trimming
+from textmix.compiler.tasks import Outputs, Trimming, labelled
 from textmix.compiler.trees import Compiler
 from textmix.core import providers, seeds
 from textmix.core.errors import TextmixError, check_positive, choices
@@ -33,12 +34,23 @@ from textmix.preprocessors.placeholder import CacheDatasetPlaceholder, keep_fiel
 from textmix.readers import exclusions
 from textmix.readers.exclusions import Exclusions, Ids
 from textmix.readers.plans import Plan
-from textmix.registry import statistics
+from textmix.readers.subsets import Level, Subset
+from textmix.registry import statistics, subset_counts
 from textmix.sources.base import DataSource
 from textmix.vocabularies.feature import Feature
 
 Function = Callable[..., Any]
 _METRIC_KINDS = [("predictions",), ("scores",), ("predictions", "aux_values")]
+# The arguments in which a subset may differ from its base, as no example depends on them.
+_OWN_TO_A_SUBSET = {
+    "name",
+    "exclude",
+    "postprocess_fn",
+    "metric_fns",
+    "metric_objs",
+    "shuffle_buffer_size",
+    "source_info",
+}
 
 
 def _metric_kind(function: Function) -> tuple[str, ...]:
@@ -231,11 +243,20 @@ class Task(TaskDefinition):
         cached.require_folder(self)
 
     def get_cached_stats(self, split: str = "train") -> Mapping[str, int]:
-        """Returns `examples`, `text_chars`, and `<key>_tokens`, `_max_tokens` and `_chars`."""
-        return dict(cached.open_split(self, str(split)).stats)
+        """Returns `examples`, `text_chars`, and `<key>_tokens`, `_max_tokens` and `_chars`.
+
+        A subset counts its copies, and has no counts of characters.
+        """
+        whole = cached.open_split(self._cache_owner, str(split))
+        if self._subset is None:
+            return dict(whole.stats)
+        with labelled(self.name, str(split)):
+            return dict(subsets.list_in(whole, self).stats)
 
     def num_input_examples(self, split: str) -> int | None:
         """Returns the number of raw examples: from the source, or else from a remembered scan."""
+        if self._subset is not None:
+            return subset_counts.examples(self, str(split))
         return statistics.input_examples(self, str(split))
 
     def postprocess_fn(self, decoded_model_output: Any, **postprocess_kwargs: Any) -> Any:
@@ -250,6 +271,53 @@ class Task(TaskDefinition):
             raise TextmixError(f"A task has no {key!r}. {choices(key, known, 'arguments')}")
         task = copy.copy(self)
         Task.__init__(task, **(known | kwargs))
+        if isinstance(self._base, Task):
+            if kwargs.keys() - _OWN_TO_A_SUBSET:  # It then needs a cache of its own.
+                task._base = self._base.replace(**kwargs)
+            subsets.announce(task)
+        return task
+
+    def subset(
+        self,
+        name: str,
+        *,
+        where: Sequence[Any] | None = None,
+        fraction: float | None = None,
+        repeats: float | str | None = None,
+    ) -> Task:
+        """Returns a task with some of this one's documents. It is not registered.
+
+        It shares this task's cache and `exclude`, and works wherever a task does.
+
+        Args:
+          name: The subset's.
+          where: Conditions that must all hold, such as `[("topic", "==", "law"), ("score", ">=",
+            0.6)]`, or a list of such lists, of which one must. They name fields at the cache's
+            mark, dotted paths, or `targets_tokens` for the length. A null matches nothing.
+          fraction: That share of the documents, by a hash of their ids. It is the same for every
+            seed, and a smaller share lies within a larger one.
+          repeats: How often each document comes in an epoch: a number, or the name of a field,
+            which needs a cache. 2.5 gives half of them a third copy, and 0 leaves one out.
+        """
+        providers.check_name(name, "task")
+        try:
+            if name in (self.name, self._cache_owner.name):
+                raise TextmixError("a subset needs another name than its base.")
+            if providers.is_overridden(self, "get_dataset"):
+                raise TextmixError(
+                    f"{self.name!r} has its own get_dataset, which would ignore a subset. Put that "
+                    "code into its preprocessors."
+                )
+            levels = self._subset.levels if self._subset else ()
+            subset = Subset((*levels, Level.of(where, fraction, repeats)))
+        except TextmixError as error:
+            raise TextmixError(f"Task {name!r}: {error}") from None
+
+        task = copy.copy(self)
+        task._name = name
+        task._base = self._cache_owner
+        task._subset = subset
+        subsets.announce(task)
         return task
 
     def _bound(self, before_cache: bool, lengths: Mapping[str, Any] | None) -> list[Preprocessor]:

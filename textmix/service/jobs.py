@@ -51,6 +51,9 @@ def check_provider(provider: Provider, split: str, use_cached: bool, address: ob
             f"{label}the workers of a tf.data service cannot read a cache. Pass use_cached=True "
             "or service=, not both."
         )
+    if isinstance(provider, TaskDefinition) and provider._subset:
+        with _refusing(label, "a subset"):
+            raise TextmixError("its workers know no ids. Make a task with a filter among its steps")
     for method in ("get_dataset", "get_task_dataset"):
         if hasattr(provider, method) and providers.is_overridden(provider, method):
             with _refusing(label, f"{type(provider).__name__}.{method}"):

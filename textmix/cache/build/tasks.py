@@ -11,6 +11,7 @@ from textmix.cache.build.publishing import TaskBuild, explained
 from textmix.cache.format import integrity, manifest, versions
 from textmix.cache.format.manifest import Manifest
 from textmix.cache.read import splits as cached
+from textmix.cache.read import subsets
 from textmix.core import providers
 from textmix.core.errors import TextmixError, check_positive
 from textmix.core.shards import ShardInfo
@@ -166,9 +167,10 @@ def cache_task(
 
     Only the jobs whose files or steps changed are run, and a build that was killed goes on from
     its finished jobs. The result is a new version. Earlier ones stay, for the runs that read them.
+    The cache also gets the list of each subset that the program has made of the task.
 
     Args:
-      name: A task with a `CacheDatasetPlaceholder`, or its name.
+      name: A task with a `CacheDatasetPlaceholder`, or its name. A subset stands for its base.
       cache_dir: The folder for all caches, local or on an object store.
       overwrite: Whether to run every job, even if a fresh cache is there, or one that SeqIO wrote.
       min_shards: The fewest shards for a split that has that many examples. It beats `max_shards`.
@@ -181,6 +183,8 @@ def cache_task(
     task = providers.find(name)
     if not isinstance(task, TaskDefinition):
         raise TextmixError(f"{task.name!r} is a mixture. Cache each of get_subtasks(mixture).")
+    given = task
+    task = given._cache_owner
     if not task.supports_caching:
         cached.require_folder(task)
     options = Options(
@@ -191,4 +195,5 @@ def cache_task(
         is_needed = overwrite or not is_done(task, folder, base_seed)
     if is_needed:
         cache_tasks([task], cache_dir, options)
+    subsets.store(task, folder, [given])
     return folder

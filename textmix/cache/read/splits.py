@@ -17,7 +17,7 @@ from textmix.cache import directories, staleness
 from textmix.cache.format import integrity, manifest, versions
 from textmix.cache.read import additions, fetching
 from textmix.cache.read.stored_split import StoredSplit
-from textmix.core import specs
+from textmix.core import once, specs
 from textmix.core.errors import TextmixError, choices, task_label
 from textmix.definitions import Provider, TaskDefinition
 from textmix.order import format1, windows
@@ -53,7 +53,8 @@ class CacheVersion(NamedTuple):
 
 
 def _search(task: TaskDefinition) -> tuple[str, bool] | None:
-    for folder, allow_stale in directories.candidates(task.name) if task.supports_caching else ():
+    owner = task._cache_owner.name
+    for folder, allow_stale in directories.candidates(owner) if task.supports_caching else ():
         if any(files.exists(files.join(folder, n)) for n in (manifest.NAME, manifest.SEQIO_MARK)):
             return folder, allow_stale
     return None
@@ -95,7 +96,8 @@ def splits_of(task: Provider) -> list[str]:
 
 
 def has_split(task: Provider, split: str, use_cached: bool) -> bool:
-    if use_cached and split in splits_of(task):
+    owner = task._cache_owner if isinstance(task, TaskDefinition) else task
+    if use_cached and split in once.in_this_look(("splits", owner), lambda: splits_of(owner)):
         return True  # The source need not be reachable.
     return split in task.splits
 
