@@ -137,18 +137,23 @@ def test_added_files_are_spread_over_the_rest_of_the_first_epoch(tmp_path, cache
     assert sorted(following + texts(restored(task, loader.get_state()), 95)) == new + old
 
 
-def test_changed_and_removed_files_count_from_the_next_epoch(tmp_path, cache):
+def test_changed_and_removed_files_count_at_once_and_the_next_epoch_is_whole(tmp_path, cache):
     first = write(tmp_path, "a", 20) + write(tmp_path, "b", 20) + write(tmp_path, "c", 20)
     cache_task(task := task_in(tmp_path), cache)
-    loader = loader_of(task)
-    before = texts(loader, 2)
+    loader = loader_of(task, batch_size=1)
+    before = texts(loader, 8)
     (tmp_path / "data/a").rename(tmp_path / "data/renamed")
     (tmp_path / "data/c").unlink()
     second = first[:20] + write(tmp_path, "bb", 12)
     cache_task(task, cache)
-    loader = restored(task, loader.get_state(), allow_changes=True)
-    assert sorted(before + texts(loader, 13)) == first
-    assert sorted(texts(loader, 8)) == second
+
+    loader = restored(task, loader.get_state(), allow_changes=True, batch_size=1)
+    unseen = sorted(set(second) - set(before))
+    assert sorted(texts(loader, len(unseen))) == unseen
+    following = texts(loader, 1)
+    versions.prune(str(cache / "t"))
+    loader = restored(task, loader.get_state(), batch_size=1)
+    assert sorted(following + texts(loader, 31)) == second
 
 
 def test_a_task_that_was_spent_goes_on_with_the_added_files(tmp_path, cache):
@@ -178,6 +183,7 @@ def test_unseen_documents_come_before_any_repeat_and_every_step_can_be_made_agai
     monkeypatch.setattr(defaults, "WINDOW_BYTES", 1000)
     monkeypatch.setattr(windows, "TINY_BYTES", 500)
     monkeypatch.setattr(version_changes, "_BLOCK_ROWS", block_rows)
+    monkeypatch.setattr(version_changes, "_MAPPED_BLOCK_ROWS", block_rows)
     folder = tmp_path_factory.mktemp("run")
     textmix.set_global_cache_dirs([folder])
     odd = preprocessors.filter_python(lambda example: example["targets"][-1] % 2 == 1)

@@ -133,6 +133,26 @@ def test_the_scanner_finds_what_a_json_parser_does(records, is_compact):
         assert id_fields.stated_ids(data, path).to_pylist() == wanted
 
 
-def test_files_of_one_name_are_told_apart_without_renaming_the_first():
-    found = names.file_names(["/d/a/x", "/d/b/x", "/e/f/g/y"], ["/d/a/*", "/d/b/*", "/e/**/y"])
-    assert list(found.values()) == ["x", "b/x", "f/g/y"]
+@pytest.mark.parametrize(
+    ("patterns", "paths", "wanted"),
+    [
+        (["/d/a/*"], ["/d/a/x"], ["x"]),
+        (["/d/*/*"], ["/d/a/x"], ["a/x"]),
+        (["/d/a/x"], ["/d/a/x"], ["x"]),
+        (["/d/a/*", "/d/b/*"], ["/d/a/x", "/d/b/y"], ["a/x", "b/y"]),
+        (["/d/a/x", "/d/**/y"], ["/d/a/x", "/d/b/c/y"], ["a/x", "b/c/y"]),
+        (["/d/*", "/e/*"], ["/d/x", "/e/x"], ["/d/x", "/e/x"]),
+        (["/d/*", "memory:///d/*"], ["/d/x", "memory:///d/x"], ["/d/x", "memory:///d/x"]),
+        (["memory:///*"], ["memory:///x"], ["x"]),
+    ],
+)
+def test_a_file_is_named_below_the_folder_that_all_patterns_share(patterns, paths, wanted):
+    assert list(names.file_names(paths, patterns).values()) == wanted
+
+
+def test_a_kept_folder_names_the_files_beside_it_and_released_runs_keep_short_names():
+    paths = ["/d/a/x", "/d/b/x", "/e/f/g/y"]
+    patterns = ["/d/a/*", "/d/b/*", "/e/**/y"]
+    kept = names.file_names(paths, patterns, names.Naming("/d/a"))
+    assert list(kept.values()) == ["x", "../b/x", "/e/f/g/y"]
+    assert list(names.file_names(paths, patterns, names.SHORT).values()) == ["x", "b/x", "f/g/y"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from absl import logging
 
 from textmix import files, fingerprints
-from textmix.cache import file_dependencies, identity
+from textmix.cache import file_dependencies, file_names, identity
 from textmix.cache.format import ledger
 from textmix.cache.format.manifest import Manifest
 from textmix.core.steps import describe
@@ -50,8 +50,8 @@ def _source_changes(task: TaskDefinition, folder: str, cache: Manifest, split: s
     if new["stamps"] != old.get("stamps"):
         split_ledger = ledger.read(folder, cache.version).get(split)
         if split_ledger:
-            names = task.source._file_names(split, listed)
-            problems = _file_changes(split_ledger.files, listed, [names[f.path] for f in listed])
+            present = file_names.present(task, split, cache.splits[split], split_ledger, listed)
+            problems = _file_changes(split_ledger.files, listed, present)
         else:  # Before format 3, only one digest of all the files was kept.
             is_resized = old.get("sizes", new["sizes"]) != new["sizes"]
             if is_resized or old["files"] != identity.contents(listed):
@@ -89,6 +89,22 @@ def input_changes(task: TaskDefinition, folder: str, cache: Manifest, split: str
         message = "Task %r: cannot check that its cache is fresh, as its source is unreachable: %s"
         logging.warning(message, task.name, describe(error))
     return problems
+
+
+def has_renamed_files(task: TaskDefinition, folder: str, cache: Manifest, split: str) -> bool:
+    """Returns whether a fresh cache has other ids than its source, which no read minds."""
+    try:
+        listed, reader = task.source._contents(split)
+    except Exception:  # A user's source may fail in any way.
+        return False
+    stored = cache.splits[split]
+    if identity.outline(listed, reader)["stamps"] == stored.source.get("stamps"):
+        return False
+    split_ledger = ledger.read(folder, cache.version).get(split)
+    if split_ledger is None or not task.source._reads_files_apart(split):
+        return False
+    present = file_names.present(task, split, stored, split_ledger, listed)
+    return present != [file.name for file in split_ledger.files]
 
 
 def changes(task: TaskDefinition, folder: str, cache: Manifest, split: str) -> list[str]:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from textmix import files
 from textmix.cache import directories
 from textmix.cache.read import splits as cached
+from textmix.cache.read.numberings import Numberings
 from textmix.cache.read.splits import CacheVersion
 from textmix.cache.read.stored_split import StoredSplit
 from textmix.compiler.subsets import compile_subset
@@ -67,6 +68,7 @@ class HostResources:
         self._listings: dict[tuple[DataSource, str, bool], OpenSplit] = {}
         self._caches: dict[tuple[TaskData, bool], StoredSplit] = {}
         self._compiled: dict[tuple[TaskData, str, int, bool], CompiledTask] = {}
+        self._numberings: dict[tuple[TaskDefinition, str], Numberings] = {}
         self._exclusions: dict[TaskDefinition, Exclusions] = {}
         self._rates: dict[tuple[MixtureDefinition, str, Units], StageRates] = {}
         self._remotes: dict[Hashable, Remote] = {}
@@ -121,6 +123,14 @@ class HostResources:
 
         key = data._replace(shard=WHOLE), repr(outputs), order.seed, is_format1
         return self._once(self._compiled, key, compile_it)
+
+    def numberings(self, task: TaskDefinition, split: str) -> Numberings:
+        return self._once(self._numberings, (task, split), lambda: Numberings(task, split))
+
+    @property
+    def lists(self) -> dict[TaskDefinition, Exclusions]:
+        """The lists of excluded documents that have been read so far."""
+        return dict(self._exclusions)
 
     def exclusions(self, task: TaskDefinition) -> Exclusions:
         return self._once(self._exclusions, task._list_owner, task._exclusions)

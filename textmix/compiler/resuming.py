@@ -3,12 +3,15 @@
 import dataclasses
 from collections.abc import Callable
 
+from textmix.cache.read import splits as cached
+from textmix.compiler import listed_files
 from textmix.compiler.arguments import DatasetArguments
 from textmix.compiler.trees import Compiler
-from textmix.core.streams import Opener, State
+from textmix.core.streams import Opener, State, Stream
 from textmix.migrations import nested_states
 from textmix.order.orders import Order
 from textmix.readers.plans import Checkpoint, Plan
+from textmix.sources import names
 
 
 def _origin(compiler: Compiler) -> State:
@@ -16,10 +19,25 @@ def _origin(compiler: Compiler) -> State:
     return {"since_format": compiler.arguments.since_format, "orders": orders}
 
 
+def _check_lists(compiler: Compiler) -> None:
+    split = compiler.arguments.split
+    for task, exclusions in compiler.resources.lists.items():
+        if not compiler.arguments.use_cached:
+            naming = names.of_run(compiler.arguments.since_format)
+            listed_files.check_source(task, split, exclusions, naming)
+        elif isinstance(opened := cached.open_split(task, split, judge=False), cached.CachedSplit):
+            listed_files.check_cache(task, opened, exclusions)
+
+
 def resumable(make: Callable[[Compiler], Plan], arguments: DatasetArguments) -> Plan:
     """Returns the plan that `make` gives. It is made again for a checkpoint with other orders."""
     compiler = Compiler(arguments)
     plan = make(compiler)
+
+    def checked_start(state: State) -> Stream:
+        if state is None:
+            _check_lists(compiler)
+        return plan.open(state)
 
     def start_of(origin: State) -> Opener:
         orders = {name: Order(**saved) for name, saved in origin.get("orders", {}).items()}
@@ -34,5 +52,5 @@ def resumable(make: Callable[[Compiler], Plan], arguments: DatasetArguments) -> 
         return nested_states.continued_iterator(extended, checkpoint, start_of)
 
     return dataclasses.replace(
-        plan, start=plan.open, steps=(), origin=_origin(compiler), restore=restore
+        plan, start=checked_start, steps=(), origin=_origin(compiler), restore=restore
     )

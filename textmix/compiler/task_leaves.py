@@ -14,7 +14,7 @@ from textmix.compiler.tasks import CompiledTask, Outputs
 from textmix.core import providers
 from textmix.core.errors import EmptyStreamError, TextmixError
 from textmix.core.shards import WHOLE, ShardInfo
-from textmix.core.steps import StreamTransform
+from textmix.core.steps import Step, StreamTransform
 from textmix.core.streams import Opener, State, Stream
 from textmix.engine.leaves import Leaf
 from textmix.fingerprints.tasks import Fingerprints
@@ -88,6 +88,9 @@ class TaskLeaf(Leaf):
         self.is_finite = self.last_epoch is not None
         self.span_edits = self.compiled.span_edits
         self.has_ids = pipeline.has_ids
+        self.joins_documents = pipeline.has_dataset_steps or not all(
+            isinstance(transform, Step) for transform in pipeline.transforms
+        )
         self.is_stored = self.compiled.is_stored
         self.is_revised = self.compiled.is_revised
         if self.span_edits is None:  # This also shows a fault in the source before the first draw.
@@ -151,7 +154,7 @@ class TaskLeaf(Leaf):
         data = self.data
         if data.version and data.version.name is None and self.compiled.cache:
             # A newer version may come before the worker starts.
-            opened = CacheVersion(self.compiled.cache.version, since=data.version.since)
+            opened = CacheVersion(self.compiled.cache.version, only=data.version.only)
             data = data._replace(version=opened)
 
         last_pass = None if self.has_reader else self.last_pass

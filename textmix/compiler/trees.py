@@ -18,6 +18,7 @@ from textmix.compiler.resources import HostResources, TaskData
 from textmix.compiler.task_leaves import TaskLeaf
 from textmix.compiler.tasks import Outputs, Trimming
 from textmix.compiler.version_changes import VersionedLeaf
+from textmix.compiler.version_history import History, Join
 from textmix.core import providers, seeds
 from textmix.core.errors import TextmixError, task_label
 from textmix.core.shards import ShardInfo
@@ -56,15 +57,19 @@ class RunChanges:
 
     Attributes:
       host_lanes: How many lanes the host runs.
-      versions: For each cached task that has joined the run, the versions that it has had.
+      first_versions: For each cached task that has joined the run, the version that it began with,
+      joins: and the later ones.
       exclusions: The list of each task that has one. With None, each has its own.
+      counted: The stages of each mixture whose rates functions gave, as the run has them.
       steered: Rates that replace the mixture's. Their tasks become members of the root.
       queues: The name of the queue at each place of the tree, where an edit has fixed it.
     """
 
     host_lanes: int = 1
-    versions: Mapping[str, Sequence[CacheVersion]] = dataclasses.field(default_factory=dict)
+    first_versions: Mapping[str, CacheVersion] = dataclasses.field(default_factory=dict)
+    joins: Mapping[str, Sequence[Join]] = dataclasses.field(default_factory=dict)
     exclusions: Mapping[str, Exclusions] | None = None
+    counted: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     steered: Mapping[Provider, float] = dataclasses.field(default_factory=dict)
     queues: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
@@ -170,7 +175,9 @@ class Compiler:
             arguments = dataclasses.replace(
                 arguments, seed=order.seed, since_format=order.since_format
             )
-        changes = self.changes and RunChanges(self.changes.host_lanes, self.changes.versions)
+        changes = self.changes
+        if changes:
+            changes = dataclasses.replace(changes, exclusions=None, steered={}, queues={})
         return Compiler(arguments, self.resources, changes=changes)
 
     def budget(self, share: float = 1.0) -> Budget:
@@ -186,7 +193,15 @@ class Compiler:
 
     def stage_rates(self, mixture: MixtureDefinition, units: Units) -> StageRates:
         arguments = self.arguments
-        return self.resources.stage_rates(mixture, arguments.split, arguments.use_cached, units)
+        stages = self.resources.stage_rates(mixture, arguments.split, arguments.use_cached, units)
+        counted = dict(self.changes.counted.get(mixture.name, ())) if self.changes else {}
+        names = {point: {member.name for member in rates} for point, rates in stages.items()}
+        if names != {point: set(rates) for point, rates in counted.items()}:
+            return stages
+        return {
+            point: {member: counted[point][member.name] for member in rates}
+            for point, rates in stages.items()
+        }
 
     def _new_order(self, member: _Member, buffer: int | None) -> Order:
         arguments = self.arguments
@@ -263,10 +278,12 @@ class Compiler:
         last_epoch = self._last_epoch(member)
         if self.changes is None or not arguments.use_cached:
             return leaf_of(None, order, last_epoch)
-        versions = self.changes.versions.get(task.name, [CacheVersion()])
-        if len(versions) == 1:
-            return leaf_of(versions[0], order, last_epoch)
-        return VersionedLeaf(leaf_of, versions, order, last_epoch)
+        first = self.changes.first_versions.get(task.name, CacheVersion())
+        if task.name not in self.changes.joins:
+            return leaf_of(first, order, last_epoch)
+        numberings = self.resources.numberings(task, arguments.split)
+        history = History.of(numberings, first, self.changes.joins[task.name], name)
+        return VersionedLeaf(leaf_of, history, order, last_epoch)
 
     def _dataset_leaf(self, name: str, member: _Member, outputs: Outputs) -> Leaf:
         """Returns the leaf of a member that the schedule sees only as a stream of examples."""

@@ -30,6 +30,7 @@ class Leaf(abc.ABC):
       nondeterminism: Why it cannot be resumed exactly, if it cannot.
       has_ids: Whether its documents' ids are known,
       names_documents: and whether its examples come with them.
+      joins_documents: Whether one example may be made of several records.
       is_stored: Whether it reads stored tokens, and none of its steps needs those.
       is_revised: Whether an earlier release made other examples of the same records.
       holds_schedule: Whether it reads a user's dataset that mixes or packs with textmix.
@@ -46,6 +47,7 @@ class Leaf(abc.ABC):
     nondeterminism: tuple[str, ...] = ()
     has_ids = False
     names_documents = False
+    joins_documents = False
     is_stored = False
     is_revised = False
     holds_schedule = False

@@ -1,4 +1,4 @@
-"""The versions of the caches that a run reads: judging them, and taking in newer ones."""
+"""The versions of the caches that a run reads: judging them, and finding newer ones."""
 
 import threading
 import time
@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 from absl import logging
 
 from textmix import files
-from textmix.cache import directories
+from textmix.cache import directories, file_names
 from textmix.cache.read import splits as cached
 from textmix.cache.read.splits import CachedSplit, CacheVersion
+from textmix.cache.read.version_differences import VersionChange
 from textmix.core.errors import TextmixError
 from textmix.definitions import TaskDefinition, tasks_of
 from textmix.loader.log import Phase
 from textmix.loader.runs import Run
-from textmix.loader.settings import Differences
 from textmix.order import kinds
 
 T = TypeVar("T")
@@ -24,10 +24,12 @@ _LOOK_EVERY_SECONDS = 600
 
 def _in_use(run: Run, phase: Phase) -> list[tuple[TaskDefinition, CacheVersion]]:
     """Returns each of the loader's cached tasks, with the last version that has joined."""
-    versions = run.versions(phase)
+    first_versions = run.first_versions
     in_use = []
     for task in tasks_of(run.provider):
-        last = versions.get(task.name, [CacheVersion()])[-1]
+        last = first_versions.get(task.name, CacheVersion())
+        if joins := phase.joins.get(task.name):
+            last = joins[-1].cache_version
         if last.name and isinstance(task, TaskDefinition):
             in_use.append((task, last))
     return in_use
@@ -39,10 +41,20 @@ def _each(ask: Callable[[TaskDefinition, CacheVersion], T], run: Run, phase: Pha
     return files.map_requests(lambda pair: ask(*pair), _in_use(run, phase), folders)
 
 
+def _differ(current: CachedSplit, newest: CachedSplit) -> bool:
+    """Returns whether two versions have other examples, or call their files by other names."""
+    if newest.identity() != current.identity():
+        return True
+    old_names, new_names = (
+        file_names.stored(each.folder, each.version, each.name) for each in (current, newest)
+    )
+    return bool(old_names) and old_names != new_names
+
+
 def _opened(
     run: Run, task: TaskDefinition, version: CacheVersion
 ) -> tuple[CachedSplit, CachedSplit | None]:
-    """Returns the version in use, and the newest if that has other examples."""
+    """Returns the version in use, and the newest if that differs."""
     split = run.arguments.split
     newest = cached.open_split(task, split, judge=False)
     if isinstance(newest, CachedSplit) and newest.version == version.name:
@@ -51,34 +63,29 @@ def _opened(
     is_format1 = task.name in run.orders and kinds.is_format1(run.orders[task.name])
     current = cached.open_version(task, split, version, is_format1)
     assert isinstance(current, CachedSplit)  # SeqIO's caches have no versions.
-    if not isinstance(newest, CachedSplit) or newest.identity() == current.identity():
+    if not isinstance(newest, CachedSplit) or not _differ(current, newest):
         return current, None
     return current, newest
 
 
-def joins(run: Run, phase: Phase) -> tuple[dict[str, Any], Differences]:
-    """Returns `Phase.joins` with the newest version of each cache, and what changes in words."""
+def opened_in(run: Run, phase: Phase, task: TaskDefinition) -> CachedSplit | None:
+    """Returns the version of a task's cache that a phase reads, unless SeqIO wrote it."""
+    version = dict(_in_use(run, phase)).get(task)
+    return _opened(run, task, version)[0] if version else None
 
-    def newer(task: TaskDefinition, version: CacheVersion) -> tuple[str, list[str], str] | None:
+
+def newer_versions(run: Run, phase: Phase) -> list[VersionChange]:
+    """Returns a change for each cache that has a newer version than the one in use."""
+
+    def change(task: TaskDefinition, version: CacheVersion) -> VersionChange | None:
         current, newest = _opened(run, task, version)
         if newest is None:
             return None
         newest.judge(task, source=False)
-        added = newest.added_since(task, current)
-        sentence = (
-            f"the task {task.name} goes from version {current.version} of its cache to "
-            f"{newest.version}, which adds {added.rows:,} examples at once"
-        )
-        if not added.is_exact:
-            sentence += ", and perhaps others from the next epoch on, as their files are unknown"
-        return task.name, [newest.version, newest.identity()], sentence
+        numberings = run.resources.numberings(task, run.arguments.split)
+        return VersionChange(task, numberings, current, newest)
 
-    joined = dict(phase.joins)
-    differences = {}
-    for name, newer_version, sentence in filter(None, _each(newer, run, phase)):
-        joined[name] = [*joined.get(name, ()), newer_version]
-        differences[f"version of {name}"] = sentence
-    return joined, differences
+    return [each for each in _each(change, run, phase) if each]
 
 
 class Watch:

@@ -44,11 +44,14 @@ class Lists:
                 return exclusions
         return None
 
+    def find(self, digest: str) -> Exclusions | None:
+        return self._held.get(digest) or self._stored(digest)
+
     def of_tasks(self, digests: Mapping[str, str]) -> dict[str, Exclusions]:
         """Returns the lists that a phase names."""
         lists = {}
         for task, digest in digests.items():
-            exclusions = self._held.get(digest) or self._stored(digest)
+            exclusions = self.find(digest)
             if exclusions is None:
                 raise TextmixError(
                     f"At that step the task {task!r} had another list of excluded documents. Use "
@@ -62,7 +65,7 @@ class Lists:
         contents = {}
         for digest in digests:
             if not files.exists(_path(directory, digest)):
-                exclusions = self._held.get(digest) or self._stored(digest)
+                exclusions = self.find(digest)
                 if exclusions is not None:
                     contents[_path(directory, digest)] = exclusions.hashes.astype("<i8").tobytes()
         return contents

@@ -20,6 +20,7 @@ from textmix.loader import (
     arguments,
     batch_windows,
     caches,
+    list_checks,
     passes,
     restoring,
     saves,
@@ -224,6 +225,7 @@ class Loader:
         if now.step == 0:
             with files.pinned(dict(self._fresh.resources.listed)):
                 start_checks.check(self._fresh.provider, self._fresh.arguments.split)
+            list_checks.check_names(now.timeline.run, now.window.start.phase, self.task_names)
 
         window = now.window
         offset = now.offset

@@ -17,6 +17,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from textmix.compiler.version_history import Join
+
 Change = Mapping[str, Any]
 
 
@@ -35,8 +37,7 @@ class Phase:
       mixtures: The unit and the stages of that mixture and of its sub-mixtures, by name.
       rates: The last ones that were set in mid-run, unless an edit of the mixture has ended them.
       exclude: The digest of each task's list of excluded documents.
-      joins: For each task, the name and identity of each version of its cache after the first.
-      join_epochs: By a task's name in a state, the epoch in which its last version has joined.
+      joins: For each task, the versions of its cache after the first. A change adds one.
       queues: The queues that an edit has left with another name than their place would give them.
       step: That of the last of those changes,
       index: its index in the log,
@@ -49,8 +50,7 @@ class Phase:
     sequence_length: Mapping[str, int] = dataclasses.field(default_factory=dict)
     rates: Mapping[str, float] | None = None
     exclude: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    joins: Mapping[str, Sequence[Sequence[str]]] = dataclasses.field(default_factory=dict)
-    join_epochs: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    joins: Mapping[str, Sequence[Join]] = dataclasses.field(default_factory=dict)
     queues: Mapping[str, str] = dataclasses.field(default_factory=dict)
     step: int = 0
     index: int = -1
@@ -58,6 +58,9 @@ class Phase:
 
     def after(self, change: Change) -> Phase:
         fields = {key: value for key, value in change.items() if key not in ("skip", "is_edit")}
+        fields["joins"] = dict(self.joins)
+        for task, join in change.get("joins", {}).items():
+            fields["joins"][task] = [*self.joins.get(task, ()), Join(**join)]
         digest = digest_of([self.digest, change])
         return dataclasses.replace(self, **fields, index=self.index + 1, digest=digest)
 

@@ -22,9 +22,11 @@ def next_pass(timeline: Timeline, last: Phase) -> tuple[Timeline, Point]:
             orders[name] = order.reseeded("next pass")
 
     fingerprints = dict(run.fingerprints)
-    for task, joined in last.joins.items():
-        version, identity = joined[-1]
-        fingerprints[task] = dataclasses.replace(fingerprints[task], version=version, data=identity)
+    for task, joins in last.joins.items():
+        newest = joins[-1]
+        fingerprints[task] = dataclasses.replace(
+            fingerprints[task], version=newest.version, data=newest.data
+        )
 
     resources = run.resources.renewed()
     run = dataclasses.replace(run, resources=resources, orders=orders, fingerprints=fingerprints)

@@ -7,10 +7,20 @@ from typing import Any
 from absl import logging
 
 from textmix import files
+from textmix.cache.read.version_differences import VersionChange
 from textmix.compiler import default_bos, queue_names
 from textmix.converters.base import is_ready
 from textmix.core.errors import TextmixError
-from textmix.loader import arguments, caches, corrections, joining, settings, tracing
+from textmix.loader import (
+    arguments,
+    caches,
+    corrections,
+    counted_rates,
+    joining,
+    list_checks,
+    settings,
+    tracing,
+)
 from textmix.loader.log import Change, Log, Phase
 from textmix.loader.runs import Run
 from textmix.loader.settings import Differences
@@ -103,11 +113,13 @@ def _without_caps(declared: Mapping[str, Any]) -> dict[str, Any]:
     return {**declared, "mixtures": mixtures}
 
 
-def _changes(saved: Saved, phase: Phase, declared: Mapping[str, Any]) -> tuple[Change, Differences]:
+def _changes(
+    saved: Saved, phase: Phase, declared: Mapping[str, Any], with_saved_rates: Mapping[str, Any]
+) -> tuple[Change, Differences]:
     """Returns the change from a save's definition to a loader's, and what it is in words."""
     differences = settings.mixture_differences(saved.declared, declared)
     change: dict[str, Any] = {}
-    if settings.mixture_differences(_without_caps(saved.declared), _without_caps(declared)):
+    if settings.mixture_differences(_without_caps(saved.declared), _without_caps(with_saved_rates)):
         change["rates"] = None  # Such an edit ends the rates that were set in mid-run.
     differences |= settings.value_differences(saved.declared, {"name": declared["name"]})
     if differences:
@@ -165,17 +177,22 @@ def _edited(
     return timeline, lane_states
 
 
-def _newer_versions(timeline: Timeline, saved: Saved, change: Change) -> tuple[Change, Differences]:
-    """Returns what takes in the newest version of each cache, along with another change."""
+def _joins(timeline: Timeline, saved: Saved, change: Change, newer: list[VersionChange]) -> Change:
+    """Returns the part of a change that takes in some versions, and corrects those of format 3."""
     last = timeline.log.phases[-1]
-    joins, differences = caches.joins(timeline.run, last)
-    if not differences:
-        return {}, {}
+    may_need_correction = saved.is_of_format3 and last.joins
+    if not newer and not may_need_correction:
+        return {}
 
-    tasks = [task for task in joins if joins[task] != last.joins.get(task)]
     without_them, lane_states = _edited(timeline, saved, change, saved.lanes)
-    epochs = joining.epochs(without_them, saved.step, lane_states, tasks)
-    return {"joins": joins, "join_epochs": epochs}, differences
+    joins = (
+        joining.corrections(without_them, saved.step, lane_states) if may_need_correction else {}
+    )
+    for task in joins:
+        logging.warning("Task %r: the version that it is taking in now counts by document.", task)
+    if newer:
+        joins |= joining.newer_versions(without_them, saved.step, lane_states, last, newer)
+    return {"joins": joins} if joins else {}
 
 
 def restored(
@@ -202,7 +219,13 @@ def restored(
 
     timeline = Timeline(run, Log.of(saved.log), saved.origin)
     phase = timeline.log.phases[saved.applied - 1]
-    change, differences = _changes(saved, phase, run.declared)
+    newer = caches.newer_versions(run, timeline.log.phases[-1]) if allow_changes else []
+    with_saved_rates = counted_rates.kept(
+        saved.declared, saved.rate_definitions, run.declared, run.rate_definitions
+    )
+    if not newer:
+        run.declared = with_saved_rates
+    change, differences = _changes(saved, phase, run.declared, with_saved_rates)
     if not allow_changes:
         settings.refuse(differences, "Pass allow_changes=True to continue with these changes.")
     if lacking := [lane for lane in run.own_lanes if lane not in saved.lanes]:
@@ -214,11 +237,10 @@ def restored(
     if saved.is_of_format3 and saved.step:
         corrected_lanes = corrections.continued(run, run.engine(phase), saved.lanes)
         saved = dataclasses.replace(saved, lanes=corrected_lanes)
+    list_checks.check_renames(run, timeline.log.phases[-1], saved.file_names)
     timeline.remember(saved.step, phase, saved.lanes)
-    if allow_changes:
-        joins, newer_versions = _newer_versions(timeline, saved, change)
-        change = {**change, **joins}
-        differences |= newer_versions
+    change = {**change, **_joins(timeline, saved, change, newer)}
+    differences |= {f"version of {each.task.name}": str(each) for each in newer}
 
     own: LaneStates = {lane: saved.lanes[lane] for lane in run.own_lanes}
     if change:
@@ -228,7 +250,12 @@ def restored(
     arguments.check_batch_size(phase.batch_size, run.lanes, run.arguments.shard.num_shards)
     point = timeline.opened(saved.step, phase, own)
     run.admit(phase)
+    run.file_names = list_checks.digests(run, timeline.log.phases[-1])
+    saved_lists = saved.declared["exclude"].items()
+    edited_lists = [task for task, _ in run.lists.present.items() - saved_lists]
+    list_checks.check_names(run, phase, edited_lists)
     if change:
         tracing.refuse_untraceable(point.engine, "A change in mid-run")
+    if differences:
         logging.warning("From step %d on, %s.", saved.step, settings.describe(differences))
     return timeline, point

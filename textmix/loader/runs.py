@@ -61,6 +61,8 @@ class Run:
       fingerprints: Those of the data, steps and features of these tasks.
       bos_id: The default `bos_id` with which a restored run began.
       declared: The mixture and the shapes that the loader was made with, as a change of a log.
+      rate_definitions: See `counted_rates.definitions`.
+      file_names: For each task with a list of ids by file and line, a digest of its files' names.
     """
 
     provider: Provider
@@ -74,6 +76,8 @@ class Run:
     fingerprints: dict[str, TaskFingerprint] = dataclasses.field(default_factory=dict)
     bos_id: int | None = None
     declared: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    rate_definitions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    file_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._examined: dict[str, Examined] = {}
@@ -155,17 +159,14 @@ class Run:
             return self._rebuilt(phase.name, phase.mixtures)
         return self.provider
 
-    def versions(self, phase: Phase) -> dict[str, list[CacheVersion]]:
-        """Returns the versions that the cache of each task in the run has had, up to a phase."""
-        by_task = {}
-        for task, fingerprint in self.fingerprints.items() if self.arguments.use_cached else ():
-            if fingerprint.version or fingerprint.data:
-                first = CacheVersion(fingerprint.version, fingerprint.data)
-                later = [
-                    CacheVersion(name, identity) for name, identity in phase.joins.get(task, ())
-                ]
-                by_task[task] = [first, *later]
-        return by_task
+    @property
+    def first_versions(self) -> dict[str, CacheVersion]:
+        """The version of each task's cache with which it joined the run."""
+        return {
+            task: CacheVersion(fingerprint.version, fingerprint.data)
+            for task, fingerprint in self.fingerprints.items()
+            if self.arguments.use_cached and (fingerprint.version or fingerprint.data)
+        }
 
     def assembled(self, provider: Provider, phase: Phase, orders: dict[str, Order]) -> Engine:
         """Returns the engine of a provider in a phase, and adds the orders of its new tasks."""
@@ -177,7 +178,13 @@ class Run:
         rates = phase.rates if phase.rates and isinstance(provider, MixtureDefinition) else {}
         changes = RunChanges(
             host_lanes=len(self.own_lanes),
-            versions=self.versions(phase),
+            first_versions=self.first_versions,
+            joins=phase.joins,
+            counted={
+                name: mixture["stages"]
+                for name, mixture in phase.mixtures.items()
+                if name in self.rate_definitions
+            },
             exclusions=self.lists.of_tasks(phase.exclude),
             steered={self._task(name): rate for name, rate in rates.items()},
             queues=phase.queues,

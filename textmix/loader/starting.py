@@ -7,7 +7,7 @@ from textmix.compiler.resources import HostResources
 from textmix.converters.base import FeatureConverter
 from textmix.definitions import Provider, TaskDefinition, tasks_of
 from textmix.engine.engine import Engine
-from textmix.loader import arguments
+from textmix.loader import arguments, counted_rates, list_checks
 from textmix.loader.lists import Lists
 from textmix.loader.log import Log, Phase
 from textmix.loader.runs import Run, as_json
@@ -69,5 +69,7 @@ def start(
     (phase,) = timeline.log.phases
     run.remember(phase, examined)
     run.admit(phase)
+    run.rate_definitions = counted_rates.definitions(provider)
+    run.file_names = list_checks.digests(run, phase)
     log_shared_work(run, examined.engine)
     return timeline, timeline.opened(0, phase, dict.fromkeys(run.own_lanes, states.blank()))

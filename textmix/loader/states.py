@@ -26,7 +26,7 @@ class Saved:
     """The states of one or more hosts, put together.
 
     Attributes:
-      settings, declared, orders, fingerprints: Those of the `Run`.
+      settings, declared, orders, fingerprints, rate_definitions, file_names: Those of the `Run`.
       log: Its changes.
       applied: How many of them came before the step.
       lanes, origin: The saved lanes at the step, and at the log's start if they were migrated.
@@ -43,6 +43,8 @@ class Saved:
     lanes: LaneStates
     origin: LaneStates | None
     is_of_format3: bool = False
+    rate_definitions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    file_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 def state_of(timeline: Timeline, point: Point) -> dict[str, Any]:
@@ -54,6 +56,8 @@ def state_of(timeline: Timeline, point: Point) -> dict[str, Any]:
         "declared": run.declared,
         "orders": {name: vars(order) for name, order in run.orders.items()},
         "fingerprints": {task: each.parts() for task, each in run.fingerprints.items()},
+        "rate_definitions": run.rate_definitions,
+        "file_names": run.file_names,
         "log": timeline.log.changes,
         "applied": point.phase.index + 1,
         "lanes": point.states(),
@@ -102,7 +106,7 @@ def _cache_versions(state: Mapping[str, Any]) -> dict[str, list[str]]:
     """Returns the versions that each cached task has had, from the first."""
     joins = Log.of(state["log"]).phases[-1].joins
     return {
-        task: [fingerprint.version, *(version for version, _ in joins.get(task, ()))]
+        task: [fingerprint.version, *(join.version for join in joins.get(task, ()))]
         for task, fingerprint in _fingerprints(state).items()
         if fingerprint.version
     }
@@ -177,4 +181,6 @@ def merged(given: Any) -> Saved | OldSave:
         lanes=joined("lanes"),
         origin=None if first["origin"] is None else joined("origin"),
         is_of_format3=states[0]["format_version"] == 3,
+        rate_definitions=first.get("rate_definitions", {}),
+        file_names=first.get("file_names", {}),
     )

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from textmix.compiler import version_changes
+from textmix.compiler.version_history import Join
 from textmix.core.errors import TextmixError
 from textmix.core.shards import ShardInfo
 from textmix.engine.engine import Engine
 from textmix.loader.log import Change, Log, Phase
 from textmix.loader.runs import Run
+from textmix.migrations import nested_versions
+from textmix.readers import version_streams
 from textmix.schedule import states
 from textmix.schedule.lanes import Clock, Lane, Placed, Position
 from textmix.schedule.mixing import NEVER
@@ -48,22 +50,26 @@ class Point:
         }
 
 
-def _with_joins(state: LaneState, tasks: Collection[str], epochs: Mapping[str, int]) -> LaneState:
-    """Returns a lane's state once a newer version of each of some tasks' caches has joined."""
+def _with_join(state: LaneState, task: str, joins: Sequence[Join]) -> LaneState:
+    """Returns a lane's state once the last of some versions of a task's cache has joined."""
+    join = joins[-1]
     by_name = dict(state["tasks"])
-    for name in sorted(by_name.keys() | epochs.keys()):
-        if name.partition(" (")[0] not in tasks:  # A task that is reached twice has two names.
+    for name in sorted(by_name.keys() | join.epochs.keys()):
+        if name.partition(" (")[0] != task:  # A task that is reached twice has two names.
             continue
-        task = by_name.get(name)
-        progress = states.progress_of(task)
-        joined = version_changes.joining(
-            progress.bookmark.state,
-            replayed=progress.drawn_since_bookmark,
-            drawn=progress.next,
-            epoch=epochs.get(name, 0),
-        )
-        progress = dataclasses.replace(progress, bookmark=progress.bookmark._replace(state=joined))
-        by_name[name] = states.task_state(progress, task["counts"] if task else {})
+        saved = by_name.get(name)
+        progress = states.progress_of(saved)
+        if join.is_nested:
+            replayed = progress.drawn_since_bookmark
+            epoch = join.epochs.get(name, 0)
+            nested = nested_versions.joining(
+                progress.bookmark.state, replayed, progress.next, epoch
+            )
+            bookmark = progress.bookmark._replace(state=nested)
+        else:
+            bookmark = version_streams.joining(progress.bookmark, len(joins), progress.next)
+        progress = dataclasses.replace(progress, bookmark=bookmark)
+        by_name[name] = states.task_state(progress, saved["counts"] if saved else {})
     return state | {"tasks": by_name}
 
 
@@ -108,10 +114,8 @@ class Timeline:
         state = states.given_back(state)
         if "rates" in self.log.changes[phase.index]:
             state["steered"] = phase.rates is not None
-        if "joins" in self.log.changes[phase.index]:
-            earlier = self.log.phases[phase.index - 1].joins
-            joined = [task for task in phase.joins if phase.joins[task] != earlier.get(task)]
-            state = _with_joins(state, joined, phase.join_epochs)
+        for task in self.log.changes[phase.index].get("joins", ()):
+            state = _with_join(state, task, phase.joins[task])
         return state
 
     def opened(

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from textmix.fingerprints.tasks import TaskFingerprint
-from textmix.migrations import orders
+from textmix.migrations import nested_versions, orders
 from textmix.order.orders import Order
 
 _PARTS = {
@@ -65,6 +65,7 @@ def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
     return {
         **state,
         "settings": {**settings, "since_format": 3},
+        "log": nested_versions.upgraded_log(state["log"]),
         "orders": task_orders,
         "fingerprints": {task: fingerprint.parts() for task, fingerprint in fingerprints.items()},
     }

@@ -4,12 +4,15 @@ import dataclasses
 import functools
 import hashlib
 import io
+import itertools
 import numbers
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from textmix import files
 from textmix.core.blocks import DOCUMENT, Block, Count
@@ -20,6 +23,7 @@ from textmix.readers import document_ids
 
 Ids = Iterable[str | int]
 _READ_CHARACTERS = 1 << 20
+_PLACE = r"[:@]\d+$"  # A line, or an offset.
 
 
 def as_texts(ids: Any) -> list[str]:
@@ -49,11 +53,23 @@ def _ids_in_file(path: files.PathLike) -> Iterator[list[str]]:
         raise TextmixError(f"{path} must be UTF-8 text, with one id a line: {error}.") from error
 
 
+def _file_hashes(ids: pa.Array) -> np.ndarray:
+    by_place = ids.filter(pc.match_substring_regex(ids, _PLACE))
+    return document_ids.hashes(pc.replace_substring_regex(by_place, _PLACE, "").unique())
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Exclusions:
-    """`hashes` are sorted, and each is there once."""
+    """Both arrays are sorted, and have each hash once.
+
+    Attributes:
+      hashes: Those of the ids.
+      file_hashes: Those of what stands before the number in ids such as `part.txt:12`. A list that
+        is read back from a save has none.
+    """
 
     hashes: np.ndarray
+    file_hashes: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
 
     @classmethod
     def of(cls, listed: files.PathLike | Ids) -> "Exclusions":
@@ -64,12 +80,24 @@ class Exclusions:
             parts = [as_texts(listed)]
 
         joined = bytearray()
+        of_files = [np.zeros(0, np.int64)]
         for part in parts:
-            joined += document_ids.hashes(part).tobytes()
+            ids = pa.array(part, pa.large_binary())
+            joined += document_ids.hashes(ids).tobytes()
+            of_files.append(_file_hashes(ids))
         hashes = np.frombuffer(joined, np.int64)
         hashes.sort()
         is_repeat = hashes[1:] == hashes[:-1]
-        return cls(hashes[np.append(True, ~is_repeat)] if is_repeat.any() else hashes)
+        if is_repeat.any():
+            hashes = hashes[np.append(True, ~is_repeat)]
+        return cls(hashes, np.unique(np.concatenate(of_files)))
+
+    def named_files(self, names: Iterable[str]) -> list[str]:
+        """Returns those of some files' names with which an id on the list starts."""
+        names = list(names)
+        as_in_ids = [name.encode(errors="backslashreplace") for name in names]
+        hashes = document_ids.hashes(pa.array(as_in_ids, pa.large_binary()))
+        return list(itertools.compress(names, np.isin(hashes, self.file_hashes)))
 
     @functools.cached_property
     def digest(self) -> str:

@@ -209,6 +209,7 @@ class Reader(abc.ABC):
             table[:, column] = lengths[key]
         table[:, pieces.TOKENS] = sum(lengths[key] for key in fit.counted)
 
+        drop(table, table[:, pieces.PLACE] < 0, Count.EXCLUDED)  # A newer version lacks these.
         if self._last_pass is not None:
             _pass_over(
                 table, self._last_pass.leaves_out(table[:, pieces.EPOCH], table[:, pieces.DOCUMENT])

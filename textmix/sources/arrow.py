@@ -20,6 +20,7 @@ from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
 from textmix.formats.selection import Selection
 from textmix.readers import spooling
 from textmix.readers.chunks import ChunkReader, Listing, Records
+from textmix.sources import names
 from textmix.sources.base import ChunkedSource
 
 
@@ -190,7 +191,9 @@ class ArrowDataSource(ChunkedSource):
     def _reads_files_apart(self, split: str) -> bool:
         return True
 
-    def _file_names(self, split: str, listed: Sequence[files.File]) -> dict[str, str]:
+    def _file_names(
+        self, split: str, listed: Sequence[files.File], naming: names.Naming = names.SHARED
+    ) -> dict[str, str]:
         return {file.path: file.path for file in listed}
 
     def list_shards(self, split: str) -> Sequence[str]:

@@ -152,9 +152,11 @@ class DataSource(abc.ABC):
         """Returns whether a file's records stay the same when other files come and go."""
         return bool(self._file_patterns(split))
 
-    def _file_names(self, split: str, listed: Sequence[files.File]) -> dict[str, str]:
+    def _file_names(
+        self, split: str, listed: Sequence[files.File], naming: names.Naming = names.SHARED
+    ) -> dict[str, str]:
         """Returns the name by which ids and caches call each file, by its path."""
-        return names.file_names([file.path for file in listed], self._file_patterns(split))
+        return names.file_names([file.path for file in listed], self._file_patterns(split), naming)
 
     def _identity(self, split: str) -> Any:
         """Returns the code and values that make a split that has no listing."""
@@ -306,8 +308,10 @@ class _HoldoutSource(ChunkedSource):
     def _reads_files_apart(self, split: str) -> bool:
         return self._source._reads_files_apart(self._origin(split))
 
-    def _file_names(self, split: str, listed: Sequence[files.File]) -> dict[str, str]:
-        return self._source._file_names(self._origin(split), listed)
+    def _file_names(
+        self, split: str, listed: Sequence[files.File], naming: names.Naming = names.SHARED
+    ) -> dict[str, str]:
+        return self._source._file_names(self._origin(split), listed, naming)
 
     def _list(self, split: str) -> Listing:
         return self._listing(split)  # type: ignore[return-value]

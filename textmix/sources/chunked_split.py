@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 
 from textmix.core.projection import Projection
@@ -14,6 +15,7 @@ from textmix.readers.budgets import Budget
 from textmix.readers.chunked import ListedChunks
 from textmix.readers.chunks import Listing
 from textmix.readers.splits import Epochs, OpenSplit
+from textmix.sources import names
 from textmix.sources.documents import Documents
 
 
@@ -32,7 +34,7 @@ class ChunkedSplit(OpenSplit):
         self,
         name: str,
         listing: Listing,
-        file_names: Callable[[], Mapping[str, str]] = dict,
+        file_names: Callable[[names.Naming], Mapping[str, str]] = lambda naming: {},
         cuts_by_bytes: bool = False,
     ):
         self.name = name
@@ -43,7 +45,7 @@ class ChunkedSplit(OpenSplit):
         self._keeps_neighbours = False
         self._id_field: str | None = None
         # All the splits that are derived from this one share it.
-        self._chunks: dict[tuple[Projection | None, str | None], ListedChunks] = {}
+        self._chunks: dict[tuple[Projection | None, str | None, names.Naming], ListedChunks] = {}
 
     def projected(self, projection: Projection, keeps_neighbours: bool = False) -> ChunkedSplit:
         split = copy.copy(self)
@@ -60,12 +62,13 @@ class ChunkedSplit(OpenSplit):
         if self._id_field is None:
             return self.listing.narrowed(projection)
         is_in_order = not lane.order.shuffle and lane.shard == WHOLE
-        documents = Documents(self.listing, self._id_field, self._file_names, is_in_order)
+        file_names = functools.partial(self._file_names, names.of_run(lane.order.since_format))
+        documents = Documents(self.listing, self._id_field, file_names, is_in_order)
         return documents.identified(projection, may_recut=self._cuts_by_bytes)
 
     def epochs(self, lane: LaneOrder, budget: Budget) -> Epochs:
         projection = None if kinds.is_format1(lane.order) else self.projection
-        key = projection, self._id_field
+        key = projection, self._id_field, names.of_run(lane.order.since_format)
         if key not in self._chunks:
             self._chunks.setdefault(key, ListedChunks(self.name, self._needed(projection, lane)))
         keeps_neighbours = self._keeps_neighbours and lane.order.shuffle

@@ -220,3 +220,9 @@ def cached_examples(task):
 
 def pinned(section, name):
     return json.loads(DIGESTS.read_bytes())[section][name]
+
+
+def pinned_among(section, names):
+    """Returns those of some runs that a section has. Other tests hold the corrected ones."""
+    digests = json.loads(DIGESTS.read_bytes())[section]
+    return [name for name in names if name in digests]

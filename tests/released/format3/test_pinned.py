@@ -54,13 +54,13 @@ def has_extras(name):
         pytest.importorskip("datasets")
 
 
-@pytest.mark.parametrize("name", marked(runs.RUNS))
+@pytest.mark.parametrize("name", marked(playing.pinned_among("restored", runs.RUNS)))
 def test_a_restored_run_gives_the_released_batches(name, released_store):
     outcome = playing.from_its_save(runs.RUNS[name], released_store, data.FOLDER / "states" / name)
     assert outcome == playing.pinned("restored", name)
 
 
-@pytest.mark.parametrize("name", marked(name for name, run in runs.RUNS.items() if not run.origin))
+@pytest.mark.parametrize("name", marked(playing.pinned_among("new", runs.RUNS)))
 def test_a_new_run_gives_the_released_batches(name, released_store, released_bos):
     assert playing.from_the_start(runs.RUNS[name], released_store) == playing.pinned("new", name)
 

@@ -32,6 +32,7 @@ from textmix.readers.chunks import Listing
 from textmix.readers.splits import Epochs, OpenSplit
 from textmix.sources.chunked_split import ChunkedSplit
 from textmix.sources.documents import Documents
+from textmix.sources.names import Naming
 
 Progress = Callable[[int], object]  # Takes a number of further bytes of the source.
 
@@ -51,6 +52,7 @@ class Job:
       max_bytes: The size at which a new shard starts.
       hashed: Its share of its group's files, whose content it hashes.
       stamp: A digest of the stamps of all its group's files.
+      naming: That of the files in ids.
     """
 
     task: str
@@ -64,6 +66,7 @@ class Job:
     max_bytes: float
     hashed: Sequence[files.File]
     stamp: str
+    naming: Naming
 
 
 def is_whole(
@@ -116,7 +119,9 @@ class CompiledSplit:
       start, pipeline: The pipeline before those preprocessors, and after them.
     """
 
-    def __init__(self, task: TaskDefinition, split: str, listing: Listing | None, seed: int):
+    def __init__(
+        self, task: TaskDefinition, split: str, listing: Listing | None, seed: int, naming: Naming
+    ):
         self.listing = listing
         self._task = task
         self._split = split
@@ -125,7 +130,8 @@ class CompiledSplit:
         else:
             file_names = functools.partial(task.source._file_names, split, listing.files)
             source = ChunkedSplit(split, listing, file_names)
-            self._documents = Documents(listing, task.id_field, file_names, in_order=True)
+            own_names = functools.partial(file_names, naming)
+            self._documents = Documents(listing, task.id_field, own_names, in_order=True)
             self._with_ids = functools.cache(self._documents.with_stated_ids)
         self.start = start_of(task, source)
         self.pipeline = self.start.apply(task._steps(True, None), seed)
@@ -202,7 +208,7 @@ class Runner:
                 return planned
             with files.pinned(self._listed):
                 listing = self._task.source._listing(job.split)
-                return CompiledSplit(self._task, job.split, listing, job.seed)
+                return CompiledSplit(self._task, job.split, listing, job.seed, job.naming)
 
         return self._compiled.setdefault(job.split, Lazy(compile_split)).get()
 

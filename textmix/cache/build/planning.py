@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from textmix import files, fingerprints, tfdata
-from textmix.cache import identity
+from textmix.cache import file_names, identity
 from textmix.cache.build.jobs import CompiledSplit, Job
 from textmix.cache.format import ledger, manifest, writer
 from textmix.cache.format.ledger import Group, Ledger, Receipt
@@ -29,6 +29,7 @@ from textmix.definitions import TaskDefinition
 from textmix.preprocessors.pipeline import Preprocessor
 from textmix.readers.chunks import Listing
 from textmix.readers.plans import Plan
+from textmix.sources import names
 
 _JOB_BYTES = 16 << 20
 PYTHON_JOB_BYTES = 2 << 20  # Python steps are slow, so a small split needs all cores too.
@@ -46,6 +47,13 @@ class Settings(NamedTuple):
     generation: int
     least: int
     most: int | None
+
+
+class Published(NamedTuple):
+    """A split of the newest version."""
+
+    split: manifest.Split
+    ledger: Ledger
 
 
 class _Steps(NamedTuple):
@@ -177,7 +185,14 @@ class SplitPlan:
 
 
 class _Planner:
-    def __init__(self, task: TaskDefinition, split: str, steps: Any, settings: Settings):
+    def __init__(
+        self,
+        task: TaskDefinition,
+        split: str,
+        steps: Any,
+        settings: Settings,
+        old: Published | None,
+    ):
         self._task = task
         self._split = split
         self._settings = settings
@@ -186,15 +201,22 @@ class _Planner:
             self._files, reader = listing.files, listing.identity
         else:
             self._files, reader = task.source._contents(split)
-        names_by_path = task.source._file_names(split, self._files)
+        self._naming = names.SHARED
+        if old:
+            self._naming = file_names.kept_naming(task, split, old.split, old.ledger, self._files)
+        names_by_path = task.source._file_names(split, self._files, self._naming)
         self._names = [names_by_path[file.path] for file in self._files]
         revision, _ = task.source._revision(split)
-        self._source = identity.outline(self._files, reader) | {"revision": revision}
+        self._source: dict[str, Any] = {
+            **identity.outline(self._files, reader),
+            "revision": revision,
+        }
+        self._source["folder"] = file_names.folder_of(task, split, self._naming)
 
         self._steps = _Steps(are_local=False, has_python=False)
         self._compiled: CompiledSplit | None = None
         if listing:
-            self._compiled = CompiledSplit(task, split, listing, settings.seed)
+            self._compiled = CompiledSplit(task, split, listing, settings.seed, self._naming)
             self._steps = _examine(self._compiled)
         units = None
         if listing and self._steps.are_local and task.source._reads_files_apart(split):
@@ -278,6 +300,7 @@ class _Planner:
                 max_bytes=max_bytes,
                 hashed=group.files[hashed_edges[number] : hashed_edges[number + 1]],
                 stamp=group_stamp,
+                naming=self._naming,
             )
             group.jobs.append(job)
         return group
@@ -340,7 +363,7 @@ def plan_split(
     split: str,
     steps: Any,
     settings: Settings,
-    old: Ledger | None,
+    old: Published | None,
     is_whole: Callable[[Receipt], bool],
 ) -> SplitPlan:
     """Plans a split.
@@ -349,7 +372,7 @@ def plan_split(
       task, split: What to cache.
       steps: The task's `identity.of_steps`.
       settings: What the build was told.
-      old: The split's ledger in the published version.
+      old: The split in the published version.
       is_whole: Says whether what a finished job wrote can still be used.
     """
-    return _Planner(task, split, steps, settings).plan(old, is_whole)
+    return _Planner(task, split, steps, settings, old).plan(old.ledger if old else None, is_whole)

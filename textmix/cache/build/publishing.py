@@ -7,14 +7,17 @@ import functools
 import glob
 from collections.abc import Iterator, Sequence
 
+from absl import logging
+
 from textmix import files
 from textmix.cache import file_dependencies, identity
 from textmix.cache.build import jobs, planning, recutting
 from textmix.cache.build.jobs import Job
-from textmix.cache.format import integrity, ledger, manifest, versions
+from textmix.cache.format import integrity, ledger, manifest, numbering, versions
 from textmix.cache.format.counts import Counts
 from textmix.cache.format.ledger import Group, Ledger, Receipt, SourceFile
 from textmix.cache.format.manifest import Manifest, Split
+from textmix.cache.read.numberings import compared_features
 from textmix.core.errors import TextmixError
 from textmix.core.steps import describe
 from textmix.definitions import TaskDefinition
@@ -73,6 +76,12 @@ def _is_as_hashed(group: planning.PlannedGroup, done: dict[str, Receipt]) -> boo
     return len(hashed) == len(group.files) and hashed == list(map(identity.content, group.files))
 
 
+def _may_share_documents(old: Manifest, new: Manifest) -> bool:
+    """With another vocabulary, no run can go from one version to the other."""
+    is_comparable = old.fingerprint.get("rules") == new.fingerprint.get("rules")
+    return not is_comparable or old.fingerprint["vocabularies"] == new.fingerprint["vocabularies"]
+
+
 class TaskBuild:
     """The build of one task's cache.
 
@@ -114,8 +123,11 @@ class TaskBuild:
         self._watcher = file_dependencies.Watcher(task.name, identity.steps_before_mark(task))
         with files.pinned(self.listed), self._watcher.watching():
             for split in task.splits:
+                published = None
+                if old and split in ledgers:
+                    published = planning.Published(old.splits[split], ledgers[split])
                 self.plans[split] = planning.plan_split(
-                    task, split, self.fingerprint, self._settings, ledgers.get(split), is_whole
+                    task, split, self.fingerprint, self._settings, published, is_whole
                 )
         self.jobs = [job for plan in self.plans.values() for job in plan.jobs]
 
@@ -209,6 +221,25 @@ class TaskBuild:
                     replaced |= {file.file for file in manifest.files_of(receipt.shards)}
         return replaced
 
+    def _number_documents(self, new: Manifest) -> None:
+        """Stores which documents of a version are those of the one before, for the runs."""
+        old = versions.newest(self.folder)
+        if old is None or old.version == new.version or not _may_share_documents(old, new):
+            return
+        features = compared_features(self.task)
+        for name, split in new.splits.items():
+            if name not in old.splits or old.splits[name].spec != split.spec:
+                continue
+            comparison = numbering.Comparison(self.folder, old.splits[name], split, features)
+            try:
+                earlier = numbering.read(numbering.stem(self.folder, old.version, name))
+                earlier = earlier or numbering.Numbering.first(old.version, old.splits[name].rows)
+                numbered = comparison.numbering(earlier, new.version)
+            except TextmixError as error:  # A build is the remedy for a damaged version.
+                logging.warning("Cannot compare with the version %s: %s", old.version, error)
+                continue
+            numbering.write(numbering.stem(self.folder, new.version, name), numbered)
+
     def publish(self) -> Manifest:
         """Makes a version of the finished jobs, and returns it."""
         with versions.alone(self.folder):
@@ -224,6 +255,7 @@ class TaskBuild:
             new = self._version(ledgers)
             if faults := integrity.size_faults(self.folder, new.files()):
                 raise TextmixError(f"{faults[0]} It may have been pruned. Run this again.")
+            self._number_documents(new)
             versions.publish(self.folder, new, ledgers)
 
             versions.remove_unfinished(self.folder, set(done))

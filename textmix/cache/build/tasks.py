@@ -70,6 +70,8 @@ def is_done(task: TaskDefinition, folder: str, seed: int | None = None) -> bool:
         return False
     if any(staleness.changes(task, folder, cache, split) for split in task.splits):
         return False
+    if any(staleness.has_renamed_files(task, folder, cache, split) for split in task.splits):
+        return False
     return not integrity.size_faults(folder, cache.files())
 
 

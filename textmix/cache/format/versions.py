@@ -123,7 +123,7 @@ def prune(folder: str) -> Pruned:
         # The lists go first, so that no version is left that names a missing shard.
         lists = [
             file
-            for file in _listed(folder, "versions", "*.json")
+            for file in _listed(folder, "versions", "*")
             if files.base_name(file.path).partition(".")[0] in old_names
         ]
         for file in [*_listed(folder, "jobs", "*"), *_listed(folder, "jobs", ".*")]:

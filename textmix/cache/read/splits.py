@@ -15,7 +15,8 @@ from absl import logging
 from textmix import files, fingerprints
 from textmix.cache import directories, staleness
 from textmix.cache.format import integrity, manifest, versions
-from textmix.cache.read import additions, fetching
+from textmix.cache.format.row_maps import RowMap
+from textmix.cache.read import fetching
 from textmix.cache.read.stored_split import StoredSplit
 from textmix.core import once, specs
 from textmix.core.errors import TextmixError, choices, task_label
@@ -28,6 +29,7 @@ _ROUNDED = (
     "%sthe cache in %s is from a version whose templates rounded floats to 6 digits, as in "
     "1.25e+06. If a template of this task names a float, run `textmix cache --overwrite`."
 )
+_FILES_WAIT = "%sits size is that of version %s of its cache. Files wait for `textmix cache`: %s."
 
 
 class Stale(TextmixError):
@@ -44,12 +46,12 @@ class CacheVersion(NamedTuple):
     Attributes:
       name: Its name. An earlier textmix saved none.
       identity: A digest of its examples, by which it is found if no version has that name.
-      since: If only the examples that it added are to be read, the version before it.
+      only: The rows to read, if not all.
     """
 
     name: str | None = None
     identity: str | None = None
-    since: CacheVersion | None = None
+    only: RowMap | None = None
 
 
 def _search(task: TaskDefinition) -> tuple[str, bool] | None:
@@ -118,11 +120,11 @@ class CachedSplit(StoredSplit):
     cache: manifest.Manifest
     name: str
     allow_stale: bool
-    only: additions.Additions | None = None
+    only: RowMap | None = None
 
     @property
     def rows(self) -> int:
-        return self.split.rows if self.only is None else self.only.rows
+        return self.split.rows if self.only is None else self.only.size
 
     @property
     def split(self) -> manifest.Split:
@@ -172,12 +174,8 @@ class CachedSplit(StoredSplit):
         if self.cache.format_version == 1 and _may_hold_rounded_numbers(task, self):
             logging.warning(_ROUNDED, label, self.folder)
 
-    def added_since(self, task: TaskDefinition, old: CachedSplit) -> additions.Additions:
-        return additions.between(task, self.folder, old.cache, self.cache, self.name)
-
     def open(self, task: TaskDefinition) -> OpenSplit:
-        subset = None if self.only is None else additions.Subset(self.only.ranges)
-        return fetching.CachedRows(self.folder, self.name, self.split, task.id_field, subset)
+        return fetching.CachedRows(self.folder, self.name, self.split, task.id_field, self.only)
 
 
 def _may_hold_rounded_numbers(task: TaskDefinition, cached: CachedSplit) -> bool:
@@ -236,15 +234,9 @@ def open_version(
     `is_format1` says whether the version's identity is that under the order of format 1.
     """
     opened = _find_version(task, split, version, is_format1)
-    if version.since is None or not isinstance(opened, CachedSplit):
-        return opened
-
-    try:
-        earlier = _find_version(task, split, version.since, is_format1)
-    except MissingVersion:
-        earlier = _find_version(task, split, version.since, is_format1=True)
-    assert isinstance(earlier, CachedSplit)
-    return dataclasses.replace(opened, only=opened.added_since(task, earlier))
+    if isinstance(opened, CachedSplit):
+        return dataclasses.replace(opened, only=version.only)
+    return opened
 
 
 def _find_version(
@@ -268,10 +260,21 @@ def _find_version(
 
 
 def fresh_stats(task: Provider, split: str) -> Mapping[str, int] | None:
-    """Returns the statistics of a task's cache, unless it has none or that is stale."""
+    """Returns the statistics of a task's newest version, unless it has none that its steps made.
+
+    Files that wait for the next build do not count, as no run on the cache reads them.
+    """
     if not isinstance(task, TaskDefinition) or not task.cache_dir:
         return None
     try:
-        return open_split(task, split).stats
+        opened = open_split(task, split, judge=False)
+        if isinstance(opened, CachedSplit):
+            opened.judge(task, source=False)
     except Stale:
         return None
+
+    if isinstance(opened, CachedSplit) and not opened.allow_stale:
+        changes = staleness.input_changes(task, opened.folder, opened.cache, split)
+        if changes:
+            logging.warning(_FILES_WAIT, task_label(task.name, split), opened.version, changes[0])
+    return opened.stats
