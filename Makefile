@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Many tests start a process, and each would compile textmix again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-torch test-lowest lint benchmark
+.PHONY: demo test test-slow test-torch test-lowest lint benchmark benchmark-size
 
 demo: $(VENV)/.library
 	$(BIN)/textmix demo
@@ -32,6 +32,9 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.run --corpora=$(CORPORA) --web=$(WEB)
+
+benchmark-size: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.run --only=real_size
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

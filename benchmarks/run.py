@@ -13,14 +13,15 @@ import huggingface_hub
 import matplotlib.figure
 from absl import app, flags
 
-from benchmarks import data, rows, web_data
+from benchmarks import data, rows, size_rows, web_data
 from benchmarks.rows import Row
 
-_CORPORA = flags.DEFINE_string("corpora", None, "The folder of the corpora.", required=True)
-_WEB = flags.DEFINE_string("web", None, "A folder of JSON Lines corpora.", required=True)
+_GROUPS = {**rows.GROUPS, "real_size": size_rows.real_size}
+_CORPORA = flags.DEFINE_string("corpora", None, "The folder of the corpora.")
+_WEB = flags.DEFINE_string("web", None, "A folder of JSON Lines corpora.")
 _WORK = flags.DEFINE_string("work", "build/benchmarks", "A folder for about 16 GB of files.")
 _PEERS = flags.DEFINE_string("peers", "build/peers", "The peers' environment. Made if absent.")
-_ONLY = flags.DEFINE_list("only", list(rows.GROUPS), "The groups of rows to run.")
+_ONLY = flags.DEFINE_list("only", list(_GROUPS), "The groups of rows to run.")
 _CHART = flags.DEFINE_string("chart", "build/benchmarks.svg", "Where to draw the chart.")
 _PEER_SIDES = ("seqio", "grain", "huggingface", "zephon")
 
@@ -85,14 +86,21 @@ def _draw(found: Sequence[Row], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
-def main(_: Sequence[str]) -> None:
+def _prepare() -> None:
+    if not (_CORPORA.value and _WEB.value):
+        raise app.UsageError("Every group but real_size needs --corpora and --web.")
     model = huggingface_hub.hf_hub_download("google-t5/t5-small", "spiece.model")
     data.prepare(Path(_CORPORA.value), Path(_WORK.value), Path(model))
     web_data.prepare(Path(_CORPORA.value), Path(_WEB.value), Path(_WORK.value))
+
+
+def main(_: Sequence[str]) -> None:
+    if _ONLY.value != ["real_size"]:
+        _prepare()
     print("| Row | textmix | Against | Ratio | Target | Met |\n|---|---|---|---|---|---|")
     found = []
     for group in _ONLY.value:
-        for row in rows.GROUPS[group](_measure):
+        for row in _GROUPS[group](_measure):
             found.append(row)
             print(_line(row), flush=True)
     _draw(found, Path(_CHART.value))

@@ -84,6 +84,7 @@ from .sources.records import TFExampleDataSource as TFExampleDataSource
 from .sources.text import TextLineDataSource as TextLineDataSource
 from .sources.text_files import TextFileDataSource as TextFileDataSource
 from .sources.tfds import TfdsDataSource as TfdsDataSource
+from .sources.tokens import DatatroveDataSource as DatatroveDataSource
 from .sources.tokens import MegatronDataSource as MegatronDataSource
 from .sources.tokens import TokenArrayDataSource as TokenArrayDataSource
 from .tfdata.tfds_loader import LazyTfdsLoader as LazyTfdsLoader

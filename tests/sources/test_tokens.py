@@ -145,12 +145,13 @@ def test_token_files_are_cached_resumed_and_traced(tmp_path, tiny_pieces, kind, 
     textmix.cache_task(task, tmp_path / "cache")
     textmix.set_global_cache_dirs([tmp_path / "cache"])
     first, second = (loader_of(task, lanes=2, use_cached=use_cached) for _ in range(2))
+    offsets = [0, *itertools.accumulate(map(len, documents))]
     for batch in itertools.islice(first, 10):
         for each in first.explain():
-            assert set(batch["decoder_target_tokens"][each.row, each.start : each.stop]) <= {
-                0,
-                each.line,
-            }
+            number = offsets.index(each.line) + 1 if kind == "npy" else each.line
+            tokens = batch["decoder_target_tokens"][each.row, each.start : each.stop]
+            assert set(tokens) <= {0, number}
+            assert each.id == f"a.bin{'@' if kind == 'npy' else ':'}{each.line}"
             assert each.path == str(tmp_path / "a.bin")
     second.set_state(first.get_state())
     np.testing.assert_equal(list(second), list(first))

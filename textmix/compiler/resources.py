@@ -67,7 +67,7 @@ class HostResources:
         self._warns_of_eos = warns_of_eos
         self._listings: dict[tuple[DataSource, str, bool], OpenSplit] = {}
         self._caches: dict[tuple[TaskData, bool], StoredSplit] = {}
-        self._compiled: dict[tuple[TaskData, str, int, bool], CompiledTask] = {}
+        self._compiled: dict[tuple[TaskData, str, int, bool, bool], CompiledTask] = {}
         self._numberings: dict[tuple[TaskDefinition, str], Numberings] = {}
         self._exclusions: dict[TaskDefinition, Exclusions] = {}
         self._rates: dict[tuple[MixtureDefinition, str, Units], StageRates] = {}
@@ -109,6 +109,7 @@ class HostResources:
         """Returns a task as it is compiled for some outputs, and for the seed of an order."""
         task = data.task
         is_format1 = kinds.is_format1(order)
+        is_by_index = order.kind == "windows" and not data.use_cached
         if task.requires_caching and not data.use_cached:
             raise TextmixError("it may only be read from its cache. Pass use_cached=True.")
 
@@ -118,10 +119,12 @@ class HostResources:
                 return compile_subset(task, whole, order.seed)
             cache = self._cache(data._replace(shard=WHOLE), is_format1) if data.use_cached else None
             source = cache.open(task) if cache else self._source(data, outputs, is_format1)
+            if is_by_index:
+                source = source.by_index()
             with files.pinned(self.listed):
                 return compile_task(task, source, outputs, order.seed, cache, self._warns_of_eos)
 
-        key = data._replace(shard=WHOLE), repr(outputs), order.seed, is_format1
+        key = data._replace(shard=WHOLE), repr(outputs), order.seed, is_format1, is_by_index
         return self._once(self._compiled, key, compile_it)
 
     def numberings(self, task: TaskDefinition, split: str) -> Numberings:

@@ -25,6 +25,7 @@ from textmix.readers.caps import LastPass
 from textmix.readers.chunks import Location
 from textmix.readers.exclusions import Exclusions
 from textmix.readers.plans import Plan
+from textmix.readers.splits import FileMap
 from textmix.readers.stores import TokenStore
 
 
@@ -202,6 +203,17 @@ class TaskLeaf(Leaf):
     def locate(self, place: int) -> Location | None:
         locate = self.with_ids()._first_examples.locate
         return locate(place) if locate else None
+
+    @property
+    def reads_fields(self) -> bool:
+        """Whether it may need what a cache stores compressed."""
+        source = self.compiled.pipeline.narrowed.source
+        return source.reads_fields or not source.is_indexed
+
+    def file_map(self) -> FileMap | None:
+        """Returns what tells the files of its examples apart, if they have any."""
+        source = self.compiled.pipeline.narrowed.source
+        return source.epochs(self._lane_order(self.data.shard), self.budget).file_map()
 
     def size(self) -> int | None:
         return self._unfiltered.size

@@ -203,7 +203,7 @@ class Compiler:
             for point, rates in stages.items()
         }
 
-    def _new_order(self, member: _Member, buffer: int | None) -> Order:
+    def _new_order(self, member: _Member, buffer: int | None, reads_fields: bool = False) -> Order:
         arguments = self.arguments
         facts: dict[str, Any] = {
             "seed": member.seed,
@@ -217,7 +217,10 @@ class Compiler:
         if self._order_format < STATE_VERSION:
             is_cached = arguments.use_cached
             return released_orders.implied(self._order_format, is_cached=is_cached, **facts)
-        return defaults.choose(is_indexed=arguments.use_cached, **facts)
+        task = member.provider
+        has_token_files = isinstance(task, TaskDefinition) and task.source._gives_ids
+        is_indexed = arguments.use_cached or has_token_files
+        return defaults.choose(is_indexed=is_indexed, reads_fields=reads_fields, **facts)
 
     def _order(self, name: str, member: _Member, buffer: int | None = None) -> Order:
         """Returns the order with which a leaf joined the run, whatever its share has become."""
@@ -274,12 +277,16 @@ class Compiler:
                 service=arguments.service,
             )
 
+        is_new = name not in self.orders
         order = self._order(name, member, buffer)
         last_epoch = self._last_epoch(member)
-        if self.changes is None or not arguments.use_cached:
-            return leaf_of(None, order, last_epoch)
-        first = self.changes.first_versions.get(task.name, CacheVersion())
-        if task.name not in self.changes.joins:
+        first = None
+        if self.changes and arguments.use_cached:
+            first = self.changes.first_versions.get(task.name, CacheVersion())
+        if is_new and arguments.use_cached and leaf_of(first, order, last_epoch).reads_fields:
+            order = self.orders[name] = self._new_order(member, order.buffer, reads_fields=True)
+
+        if not (first and self.changes and task.name in self.changes.joins):
             return leaf_of(first, order, last_epoch)
         numberings = self.resources.numberings(task, arguments.split)
         history = History.of(numberings, first, self.changes.joins[task.name], name)

@@ -11,7 +11,8 @@ A `Span` says that each example is `[bos] + stored[:size] + [eos]`:
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -60,6 +61,26 @@ def _copy(
             out[place + step] = stored[first + step]
 
 
+@compiled
+def _first_outside(ids: np.ndarray, starts: np.ndarray, counts: np.ndarray, limit: int) -> int:
+    """Returns the first of some ranges that has an id below 0, or from a limit on. Else -1."""
+    for piece in range(len(starts)):
+        start = np.uint64(starts[piece])
+        is_outside = False
+        for step in range(np.uint64(counts[piece])):
+            is_outside |= (ids[start + step] < 0) | (ids[start + step] >= limit)
+        if is_outside:
+            return piece
+    return -1
+
+
+class IdCheck(NamedTuple):
+    """A check of ids as they are copied. `refuse` gets wrong ones, and the start of its message."""
+
+    vocab_size: int
+    refuse: Callable[[np.ndarray, str], None]
+
+
 @dataclasses.dataclass(frozen=True)
 class Span:
     """One token feature of some stored examples.
@@ -71,6 +92,7 @@ class Span:
       size: How many of each one's stored tokens are kept.
       bos, eos: The token before them and the token after them, or -1.
       cut: How many tokens each has lost.
+      check: What the tokens must pass, if nothing has vouched for them.
     """
 
     store: Any
@@ -80,6 +102,7 @@ class Span:
     bos: np.ndarray
     eos: np.ndarray
     cut: np.ndarray
+    check: IdCheck | None = None
 
     @classmethod
     def whole(cls, store: Any, key: str, places: np.ndarray) -> Span:
@@ -138,19 +161,40 @@ class Span:
         matches[examples] = tokens == token
         return matches
 
-    def copier(self, examples: np.ndarray) -> Copier:
-        """Finds and checks the tokens of some examples, and returns what copies parts of them."""
+    def _located_parts(self, examples: np.ndarray, offsets: np.ndarray, counts: np.ndarray) -> Any:
+        """Has the store read only the stored tokens of some pieces."""
+        starts = offsets - (self.bos[examples] != _NONE)
+        sizes = self.size[examples]
+        stored = np.clip(starts, 0, sizes), np.clip(starts + counts, 0, sizes)
+        return self.store.locate_parts(self.key, self.places[examples], *stored)
+
+    def _located_whole(self, examples: np.ndarray) -> Any:
         is_new = np.ones(len(examples), bool)  # A long example has many pieces.
         is_new[1:] = examples[1:] != examples[:-1]
         located = self.store.locate(self.key, self.places[examples[is_new]])
-        addresses = located.addresses[np.cumsum(is_new) - 1]
+        return located._replace(addresses=located.addresses[np.cumsum(is_new) - 1])
+
+    def copier(self, examples: np.ndarray, where: Callable[[int], str] = lambda _: "") -> Copier:
+        """Returns what finds, checks and copies parts of some examples.
+
+        `where` says how a message about the example at a place starts.
+        """
+        whole = None if hasattr(self.store, "locate_parts") else self._located_whole(examples)
         shapes = self.bos[examples], self.size[examples], self.eos[examples]
 
         def copy(
             offsets: np.ndarray, counts: np.ndarray, out: np.ndarray, targets: np.ndarray
         ) -> None:
+            located = whole or self._located_parts(examples, offsets, counts)
             stored_type = np.empty(0, located.dtype)  # `located` also keeps the tokens in memory.
-            _copy(addresses, stored_type, *shapes, offsets, counts, out, targets)
+            _copy(located.addresses, stored_type, *shapes, offsets, counts, out, targets)
+
+            if self.check is None:
+                return
+            wrong = _first_outside(out, targets, counts, self.check.vocab_size)
+            if wrong >= 0:
+                ids = out[targets[wrong] : targets[wrong] + counts[wrong]]
+                self.check.refuse(ids, where(int(self.places[examples[wrong]])))
 
         return copy
 

@@ -135,6 +135,11 @@ class Engine:
             return SpareToken.SPLIT
         return self.fit.spare_token
 
+    @property
+    def is_indexed(self) -> bool:
+        """Whether its rows can be scheduled from an index of every task."""
+        return all(edits is not None for edits in self._span_edits)
+
     def reader(self, queue: int, shard: ShardInfo, lengths_only: bool = False) -> Reader:
         """Returns a lane's reader for a queue. It opens its task at the first draw."""
         leaf = self.leaves[queue]

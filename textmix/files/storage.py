@@ -1,5 +1,6 @@
 """The bytes of data files, plain or compressed. No file stays open between two reads."""
 
+import contextlib
 import dataclasses
 import io
 import math
@@ -17,8 +18,11 @@ SAMPLE_BYTES = 16 << 10  # How much is fetched at a time to see how a file start
 MAX_RECORD_BYTES = 64 << 20
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB."
 _MAX_CHUNKS = 100_000
+_FINE_PIECES = 4  # A fine chunk has at most so many,
+_MAX_FINE_CHUNKS = 1 << 25  # unless places would then run out of bits.
 _REMOTE_PIECES = 8  # A request costs about as much as reading this many pieces.
 _TYPICAL_RATIO = 3
+_MEASURED_BYTES = 2 << 20
 _ENDINGS = {"gz": "gzip", "gzip": "gzip", "zlib": "zlib", "zz": "zlib", "bz2": "bz2", "xz": "xz"}
 _ENDINGS |= {
     "zst": "zstd",
@@ -66,6 +70,15 @@ def pieces_per_chunk(listed: Sequence[files.File]) -> int:
     """Returns how many pieces a chunk of these files should hold."""
     least = max((file.least_chunk_pieces for file in listed), default=1)
     return max(least, math.ceil(sum(file.size for file in listed) / PIECE_BYTES / _MAX_CHUNKS))
+
+
+def chunk_bytes(listed: Sequence[files.File], is_fine: bool = False) -> int:
+    """Returns the size of these files' chunks. Fine ones stay small, however many they are."""
+    pieces = pieces_per_chunk(listed)
+    if is_fine:
+        fewest = math.ceil(sum(file.size for file in listed) / PIECE_BYTES / _MAX_FINE_CHUNKS)
+        pieces = max(min(pieces, _FINE_PIECES), fewest)
+    return PIECE_BYTES * pieces
 
 
 def format_ending(path: str) -> str:
@@ -118,6 +131,18 @@ class Storage:
     def size(self, file: files.File) -> int:
         """Returns about how large a file is once unpacked."""
         return file.size * (_TYPICAL_RATIO if self.compression(file) else 1)
+
+    def measured_size(self, file: files.File) -> float:
+        """Like `size`, but it unpacks the start of the file to see how well that is compressed."""
+        name = self.compression(file)
+        if not name:
+            return file.size
+        start = read(file, 0, _MEASURED_BYTES)
+        size = 0
+        with contextlib.suppress(*compression.ERRORS):  # It ends in the middle of a stream.
+            for part in compression.unpacked([start], name, SAMPLE_BYTES):
+                size += len(part)
+        return size * file.size / len(start) if size else self.size(file)
 
     def parts(
         self, file: files.File, start: int = 0, stop: int | None = None, size: int | None = None

@@ -58,7 +58,14 @@ def map_requests(request: Callable[[T], R], items: Sequence[T], urls: Iterable[s
 
     These threads mostly wait, so they are more than the cores, and not those of the shared pool.
     """
-    if len(items) < 2 or not any(map(paths.is_remote, urls)):
+    if not any(map(paths.is_remote, urls)):
+        return list(map(request, items))
+    return in_threads(request, items)
+
+
+def in_threads(request: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Like `map_requests`, wherever the files are."""
+    if len(items) < 2:
         return list(map(request, items))
     pool = ThreadPoolExecutor(_MAX_REQUESTS, thread_name_prefix="textmix-files")
     try:
@@ -108,13 +115,19 @@ class Disk:
                 file.seek(start)
             data = file.read(-1 if stop is None else stop - start)
             now = os.fstat(file.fileno())
-        if listed and listed.tag:
-            written, touched, inode = listed.tag
-            # Alone, a new ctime is a chmod, and a new inode is a network disk that was remounted.
-            replaced = now.st_ctime_ns != touched and now.st_ino != inode
-            if replaced or (now.st_size, now.st_mtime_ns) != (listed.size, written):
-                raise changed(listed)
+        if listed:
+            check_unchanged(listed, now)
         return data
+
+
+def check_unchanged(listed: File, now: os.stat_result) -> None:
+    """Raises if a local file is no longer the one that was listed."""
+    if listed.tag:
+        written, touched, inode = listed.tag
+        # Alone, a new ctime is a chmod, and a new inode is a network disk that was remounted.
+        replaced = now.st_ctime_ns != touched and now.st_ino != inode
+        if replaced or now.st_size != listed.size or now.st_mtime_ns != written:
+            raise changed(listed)
 
 
 def time_written(file: File) -> object:

@@ -19,7 +19,7 @@ from textmix.core.errors import TextmixError, choices
 from textmix.core.projection import RECORD, Projection
 from textmix.core.steps import Schema, Step
 from textmix.formats import python_values, selection
-from textmix.readers.chunks import ChunkReader, Listing, Records
+from textmix.readers.chunks import ChunkReader, Listing, Records, StoredCounts, changed_chunks
 
 Key = str | tuple[str, ...] | None
 
@@ -127,7 +127,7 @@ class Share:
                 data = columns.struct(fields, len(data))
             return Records(columns.take(data, kept), piece.skipped, piece.rows[kept])
 
-        def chunk(whole: ChunkReader) -> ChunkReader:
+        def chunk(number: int, whole: ChunkReader) -> ChunkReader:
             def unparsed() -> Iterator[Callable[[], Records]]:
                 return (functools.partial(own, parse) for parse in whole.lazy_pieces())
 
@@ -135,13 +135,14 @@ class Share:
                 return (parse() for parse in unparsed())
 
             return dataclasses.replace(
-                whole, read=read, unparsed=unparsed, count=None, counter=None
+                whole, read=read, unparsed=unparsed, count=None, counter=None, estimator=None
             )
 
         return dataclasses.replace(
             inner,
             spec=listing.spec if drops_record else inner.spec,
-            chunks=list(map(chunk, inner.chunks)),
+            chunks=changed_chunks(inner.chunks, chunk, keeps_counts=False),
+            stored=StoredCounts(),
             identity=f"{listing.identity} {self}",
             on_demand=listing.on_demand and functools.partial(self.of, listing),
         )

@@ -5,10 +5,13 @@ also have one type. So ids are taken from the records as they were written, and 
 data, in `Records.ids`. A record with no id has an empty text there.
 """
 
+import bisect
 import dataclasses
 import functools
+import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +19,11 @@ import pyarrow as pa
 
 from textmix.core import columns, dtypes, projection, specs
 from textmix.core.compiled import compiled
+from textmix.core.errors import TextmixError
 from textmix.core.projection import RECORD, Path, Projection
 from textmix.formats import python_values
 from textmix.readers import document_ids
-from textmix.readers.chunks import ChunkReader, Listing, Records
+from textmix.readers.chunks import ChunkReader, Listing, Records, changed_chunks
 
 _QUOTE, _BACKSLASH, _COLON, _COMMA, _MINUS = b'"\\:,-'
 _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
@@ -181,30 +185,60 @@ def _with_record(listing: Listing, wanted: Projection | None, path: Path) -> Lis
     return listing.narrowed(dataclasses.replace(wanted, written=wanted.written | {path}))
 
 
+class _ChunkIds:
+    """The stated ids of one chunk. It is read only as far as they are asked for."""
+
+    def __init__(self, chunk: ChunkReader, path: Path):
+        self._chunk = chunk
+        self._path = path
+        self._pieces: Iterator[Records] | None = None
+        self._last_rows: list[int] = []
+        self._read: list[tuple[np.ndarray, pa.Array]] = []  # The rows and the ids of each piece.
+        self._lock = threading.Lock()
+
+    def _read_up_to(self, row: int) -> None:
+        while not self._last_rows or self._last_rows[-1] < row:
+            # A stream that has failed is not used again, and the next starts at the same piece.
+            pieces = self._pieces or itertools.islice(self._filled_pieces(), len(self._read), None)
+            self._pieces = None
+            piece = next(pieces)
+            self._read.append((piece.rows, stated_ids(piece.data, self._path)))
+            self._last_rows.append(int(piece.rows[-1]))
+            self._pieces = pieces
+
+    def _filled_pieces(self) -> Iterator[Records]:
+        yield from (piece for piece in self._chunk.numbered() if len(piece.data))
+        raise TextmixError(f"{self._chunk.group} gave other records when it was read again.")
+
+    def of(self, rows: np.ndarray) -> pa.Array:
+        if not len(rows):
+            return pa.array([], pa.large_binary())
+        with self._lock:
+            self._read_up_to(rows.max())
+            first = bisect.bisect_left(self._last_rows, rows.min())
+            last = bisect.bisect_left(self._last_rows, rows.max())
+            known_rows, known_ids = zip(*self._read[first : last + 1], strict=True)
+        return pa.concat_arrays(known_ids).take(np.searchsorted(np.concatenate(known_rows), rows))
+
+
 class IdReader:
-    """Reads the stated ids of a split apart from its other fields, a whole chunk at a time."""
+    """Reads the stated ids of a split apart from its other fields."""
 
     def __init__(self, listing: Listing, path: Path):
         self._listing = listing
         self._path = path
-        self._table = functools.lru_cache(64)(self._read)
+        self._of_chunk = functools.lru_cache(64)(self._open)
 
     @functools.cached_property
-    def _chunks(self) -> list[ChunkReader]:
-        return list(_with_record(self._listing, Projection(), self._path).chunks)
+    def _chunks(self) -> Sequence[ChunkReader]:
+        return _with_record(self._listing, Projection(), self._path).chunks
 
-    def _read(self, number: int) -> tuple[np.ndarray, pa.Array]:
-        rows = [np.zeros(0, np.int64)]
-        ids = [pa.array([], pa.large_binary())]
-        for piece in self._chunks[number].numbered():
-            rows.append(piece.rows)
-            ids.append(stated_ids(piece.data, self._path))
-        return np.concatenate(rows), pa.concat_arrays(ids)
+    def _open(self, number: int) -> _ChunkIds:
+        return _ChunkIds(self._chunks[number], self._path)
 
     def ids(self, number: int, rows: np.ndarray) -> pa.Array:
         """Returns the stated ids of some rows of a chunk."""
-        all_rows, all_ids = self._table(number)
-        return all_ids.take(np.searchsorted(all_rows, rows))
+        return self._of_chunk(number).of(rows)
 
 
 def with_ids(listing: Listing, wanted: Projection | None, path: Path, may_recut: bool) -> Listing:
@@ -224,11 +258,10 @@ def with_ids(listing: Listing, wanted: Projection | None, path: Path, may_recut:
         def add_apart(number: int, piece: Records) -> Records:
             return dataclasses.replace(piece, ids=reader.ids(number, piece.rows))
 
-        chunks = [
-            _changed(chunk, functools.partial(add_apart, number))
-            for number, chunk in enumerate(narrowed.chunks)
-        ]
-        return dataclasses.replace(narrowed, chunks=chunks)
+        def with_ids_apart(number: int, chunk: ChunkReader) -> ChunkReader:
+            return _changed(chunk, functools.partial(add_apart, number))
+
+        return dataclasses.replace(narrowed, chunks=changed_chunks(narrowed.chunks, with_ids_apart))
 
     def add(piece: Records) -> Records:
         data = piece.data
@@ -237,5 +270,6 @@ def with_ids(listing: Listing, wanted: Projection | None, path: Path, may_recut:
             data = columns.struct(fields, len(data))
         return dataclasses.replace(piece, data=data, ids=stated_ids(piece.data, path))
 
-    chunks = [_changed(chunk, add) for chunk in _with_record(listing, wanted, path).chunks]
+    with_record = _with_record(listing, wanted, path)
+    chunks = changed_chunks(with_record.chunks, lambda _, chunk: _changed(chunk, add))
     return dataclasses.replace(narrowed, chunks=chunks)

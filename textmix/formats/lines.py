@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,12 +19,14 @@ from textmix.files import storage
 from textmix.files.storage import PIECE_BYTES
 from textmix.formats import decoding, record_index
 from textmix.formats.bad_records import BadRecords
+from textmix.order.orders import Cut
 from textmix.readers import spooling
-from textmix.readers.chunks import ChunkReader, Location, Records
+from textmix.readers.chunks import ChunkReader, FileChunks, Location, Records
 
 _LF, _CR = b"\n\r"
 _SHORTEN = "Cut the text into shorter lines, or read whole files with TextFileDataSource."
 _SLACK = 16 << 10  # Read past a range, in the hope that its last line ends there.
+_SAMPLED_BLOCKS = 4
 _COUNTED_BYTES = 256 << 20  # A mere warning does not count the lines of more than this.
 
 
@@ -103,14 +106,16 @@ def _after_lines(parts: Iterable[bytes], count: int) -> Iterator[bytes]:
 class TextFile:
     """A text file, less its byte order mark and its first `header` lines.
 
-    `range_lines` has the number of lines of each byte range that has been read, by its start.
+    `range_lines` has the number of lines of some byte ranges that were read, by start and stop.
     """
 
     file: files.File
     storage: storage.Storage
     encoding: str
     header: int = 0
-    range_lines: dict[int, int] = dataclasses.field(default_factory=dict, kw_only=True)
+    range_lines: dict[tuple[int, int | None], int] = dataclasses.field(
+        default_factory=dict, kw_only=True
+    )
 
     @property
     def is_seekable(self) -> bool:
@@ -261,7 +266,7 @@ def chunks(
     parser: Callable[[bytes], Parsed],
     bad: BadRecords,
     count: Callable[[bytes], int] = _count_lines,
-) -> list[ChunkReader]:
+) -> Sequence[ChunkReader]:
     """Cuts files that hold a record a line into chunks, without reading them.
 
     `count` gives the number of records in a block, if none of them is bad.
@@ -278,15 +283,20 @@ def chunks(
             for block in text.blocks(start, stop):
                 yield functools.partial(parse, block, before)
                 before += _count_lines(block)
-            text.range_lines[start] = before
+            text.range_lines[start, stop] = before
 
         def total() -> int:
-            if start not in text.range_lines:
+            if (start, stop) not in text.range_lines:
                 collections.deque(unparsed(), maxlen=0)
-            return text.range_lines[start]
+            return text.range_lines[start, stop]
 
         def read() -> Iterator[Records]:
             return filled(piece() for piece in unparsed())
+
+        def estimate() -> float:
+            first_blocks = list(itertools.islice(text.blocks(), _SAMPLED_BLOCKS))
+            records_a_byte = sum(map(count, first_blocks)) / max(sum(map(len, first_blocks)), 1)
+            return records_a_byte * text.storage.measured_size(text.file)
 
         where = functools.partial(text.where, start)
         counter = None if bad.skips else lambda: map(count, text.blocks(start, stop))
@@ -299,15 +309,27 @@ def chunks(
             counter=counter,
             lines=None if stop is None else total,
             continues=start > 0,
+            estimator=estimate if stop is None else None,
         )
 
-    step = PIECE_BYTES * storage.pieces_per_chunk([text.file for text in texts])
-    found = []
-    for text in texts:
-        size = text.file.size
-        if text.is_seekable:
-            starts = range(0, size, step)
-            found += [chunk(text, at, at + step, min(step, size - at)) for at in starts]
-        elif size:
-            found.append(chunk(text, 0, None, text.storage.size(text.file)))
-    return spooling.spread(found)
+    listed = [text.file for text in texts]
+    is_seekable = np.array([text.is_seekable for text in texts], bool)
+    are_ranges = bool(is_seekable.all())
+    file_sizes = np.array([text.storage.size(text.file) for text in texts], np.int64)
+
+    def cut_into(cut: Cut | None) -> FileChunks:
+        step = storage.chunk_bytes(listed, is_fine=cut == "fine" and are_ranges)
+
+        def sizes(numbers: np.ndarray, places: np.ndarray) -> np.ndarray:
+            left = file_sizes[numbers] - places * step
+            return np.where(is_seekable[numbers], np.minimum(left, step), left)
+
+        def make(number: int, place: int, size: int) -> ChunkReader:
+            stop = (place + 1) * step if is_seekable[number] else None
+            return chunk(texts[number], place * step, stop, size)
+
+        counts = np.where(is_seekable, -(-file_sizes // step), file_sizes > 0)
+        return FileChunks(counts, sizes, make, cut_into, are_even=are_ranges)
+
+    may_spool = not are_ranges and spooling.threshold(file_sizes.sum()) < math.inf
+    return spooling.spread(cut_into(None)[:]) if may_spool else cut_into(None)

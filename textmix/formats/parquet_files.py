@@ -4,26 +4,37 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from textmix import files
+from textmix.core import shards
 from textmix.core.errors import TextmixError
+from textmix.core.shards import ShardInfo
 from textmix.files import storage
 from textmix.files.storage import PIECE_BYTES
 from textmix.formats import row_ranges
 from textmix.formats.bad_records import BadRecords
 from textmix.formats.row_ranges import RowRange
 from textmix.formats.selection import Selection
+from textmix.order.orders import Cut
 from textmix.readers import spooling
-from textmix.readers.chunks import ChunkReader
+from textmix.readers.chunks import ChunkReader, FileChunks, Location, Records
 
 _FOOTERS_AT_ONCE = 32
 _BATCH_ROWS = 2048  # Bounds a batch of values that a dictionary makes look small.
+
+# These decide the order, so a change to one needs a new kind of order.
+_FEW_FILES = 256  # All footers are read at the start only up to so many files,
+_FEW_BYTES = 1 << 30  # and so many bytes of rows.
+_LEAST_SHARE_BYTES = 4 << 20
+_BYTES_PER_FOOTER_BYTE = 32
+_LEAST_SHARES = 16384
 
 
 @contextlib.contextmanager
@@ -45,11 +56,44 @@ class ParquetFile(NamedTuple):
     schema: pa.Schema
 
 
-@functools.lru_cache(1 << 15)  # A task lists its files several times as it starts.
-def _open(file: files.File) -> ParquetFile:
+def _read_footer(file: files.File) -> ParquetFile:
     with _explained(file):
         footer = pq.read_metadata(storage.RangeFile(file))
         return ParquetFile(file, footer, footer.schema.to_arrow_schema())
+
+
+_open = functools.lru_cache(1 << 15)(_read_footer)  # A task lists its files several times.
+_open_briefly = functools.lru_cache(16)(_read_footer)  # For a split whose footers are not all kept.
+
+
+def row_count(file: files.File) -> int:
+    return _open_briefly(file).footer.num_rows
+
+
+def telling_schemas(
+    listed: Sequence[files.File], fields: Sequence[str] | None, defaults: Collection[str]
+) -> list[pa.Schema]:
+    """Returns the schemas of the first files, up to where each column's type is known.
+
+    A column that may be missing, or that has held only nulls, is looked for in few files.
+    """
+    schemas: list[pa.Schema] = []
+    types: dict[str, pa.DataType] = {}
+
+    def is_lacking(name: str) -> bool:
+        return not any(f"{name}.".startswith(f"{column}.") for column in types)
+
+    for file in listed:
+        schemas.append(_open_briefly(file).schema)
+        for field in schemas[-1]:
+            if pa.types.is_null(types.get(field.name, pa.null())):
+                types[field.name] = field.type
+
+        lacks_field = any(is_lacking(name) for name in fields or () if name not in defaults)
+        is_unsure = any(map(is_lacking, defaults)) or any(map(pa.types.is_null, types.values()))
+        if not lacks_field and (not is_unsure or len(schemas) >= _FEW_FILES):
+            break
+    return schemas
 
 
 def open_all(listed: Sequence[files.File]) -> list[ParquetFile]:
@@ -74,6 +118,14 @@ class _RowGroups:
     groups: list[int] = dataclasses.field(default_factory=list)
     count: int = 0
     size: int = 0
+
+    def add(self, index: int, leaf_columns: Sequence[int]) -> None:
+        """Adds the next row group. Only some columns count for the size."""
+        group = self.opened.footer.row_group(index)
+        self.groups.append(index)
+        self.count += group.num_rows
+        self.size += sum(group.column(column).total_uncompressed_size for column in leaf_columns)
+        self.size += 8 * group.num_rows
 
     @property
     def piece_rows(self) -> int:
@@ -150,11 +202,7 @@ def _row_groups(opened: ParquetFile, names: Sequence[str], least: int) -> Iterat
     footer, wanted = opened.footer, _leaf_columns(opened.footer, names)
     run = _RowGroups(opened, 0)
     for index in range(footer.num_row_groups):
-        group = footer.row_group(index)
-        run.groups.append(index)
-        run.count += group.num_rows
-        run.size += sum(group.column(column).total_uncompressed_size for column in wanted)
-        run.size += 8 * group.num_rows
+        run.add(index, wanted)
         if run.count and (run.size >= least or index == footer.num_row_groups - 1):
             yield run
             run = _RowGroups(opened, run.first + run.count)
@@ -167,8 +215,11 @@ def _for_file(chosen: Selection, opened: ParquetFile, first: ParquetFile) -> Sel
     return chosen.for_table(opened.schema, first.file.path, opened.file.path)
 
 
-def chunks(opened: Sequence[ParquetFile], chosen: Selection, bad: BadRecords) -> list[ChunkReader]:
-    """Returns the chunks of some files. Their edges do not depend on what a task needs."""
+def _of_row_groups(
+    listed: Sequence[files.File], chosen: Selection, bad: BadRecords
+) -> list[ChunkReader]:
+    """Reads every footer, and makes a chunk of each few row groups."""
+    opened = open_all(listed)
     least = PIECE_BYTES * storage.pieces_per_chunk([each.file for each in opened]) // 2
     every = [field.name for field in chosen.kind]
     by_file = [list(_row_groups(each, every, least)) for each in opened]
@@ -186,6 +237,95 @@ def chunks(opened: Sequence[ParquetFile], chosen: Selection, bad: BadRecords) ->
         ]
 
     return [chunk for pair in zip(opened, by_file, strict=True) for chunk in of_file(*pair)]
+
+
+class _Shares:
+    """Cuts each file by its size alone, so that its footer is read only with its records.
+
+    Chunk k of a file's n has the k-th n-th of its row groups, which may be none. The largest file
+    shows how large row groups and footers are.
+
+    Attributes:
+      unpacked_bytes: About how large all the rows are.
+      counts: How many chunks each file has.
+    """
+
+    def __init__(self, listed: Sequence[files.File], chosen: Selection, bad: BadRecords):
+        self._listed = listed
+        self._chosen = chosen
+        self._bad = bad
+        self._every = [field.name for field in chosen.kind]
+
+        largest = _open_briefly(max(listed, key=lambda file: file.size))
+        footer = largest.footer
+        group_count = max(footer.num_row_groups, 1)
+        sample_bytes = max(self._groups(largest, range(footer.num_row_groups)).size, 1)
+        sizes = np.array([file.size for file in listed]) * (sample_bytes / largest.file.size)
+        self.unpacked_bytes = sizes.sum()
+
+        # A chunk is worth its footer, unless that would leave too few chunks for many lanes.
+        worthwhile = max(_LEAST_SHARE_BYTES, _BYTES_PER_FOOTER_BYTE * footer.serialized_size)
+        chunk_bytes = min(worthwhile, max(self.unpacked_bytes / _LEAST_SHARES, PIECE_BYTES))
+        chunk_bytes = max(chunk_bytes, sample_bytes / group_count)
+        self.counts = np.maximum(np.round(sizes / chunk_bytes), 1).astype(np.int64)
+        self._chunk_sizes = (sizes / self.counts).astype(np.int64)
+
+    def _groups(self, opened: ParquetFile, indices: range) -> _RowGroups:
+        footer = opened.footer
+        first = sum(footer.row_group(index).num_rows for index in range(indices.start))
+        wanted = _leaf_columns(footer, self._every)
+        run = _RowGroups(opened, first)
+        for index in indices:
+            run.add(index, wanted)
+        return run
+
+    def _own_groups(self, number: int, place: int) -> _RowGroups:
+        opened = _open_briefly(self._listed[number])
+        share = ShardInfo(place, int(self.counts[number]))
+        return self._groups(opened, range(*shards.bounds(opened.footer.num_row_groups, share)))
+
+    @functools.cached_property
+    def _first(self) -> ParquetFile:
+        return _open_briefly(self._listed[0])
+
+    def _read(self, number: int, place: int) -> Iterator[Records]:
+        run = self._own_groups(number, place)
+        if run.count:
+            columns = run.opened.schema.names
+            (rows,) = run.ranges(self._chosen.needed(columns) or columns[:1], spools=False)
+            own = _for_file(self._chosen, run.opened, self._first)
+            yield from row_ranges.chunk(rows, own.decode, self._bad, "row").read()
+
+    def sizes(self, numbers: np.ndarray, places: np.ndarray) -> np.ndarray:
+        return self._chunk_sizes[numbers]
+
+    def make(self, number: int, place: int, size: int) -> ChunkReader:
+        path = self._listed[number].path
+        first_row = functools.cache(lambda: self._own_groups(number, place).first)
+
+        def where(row: int) -> Location:
+            return Location(path, first_row() + row + 1, "row")
+
+        def counter() -> list[int]:
+            return [self._own_groups(number, place).count]
+
+        read = functools.partial(self._read, number, place)
+        return ChunkReader(
+            read, size, where, group=path, counter=None if self._bad.skips else counter
+        )
+
+
+def chunks(
+    listed: Sequence[files.File], chosen: Selection, bad: BadRecords, cut: Cut | None = None
+) -> Sequence[ChunkReader]:
+    """Returns the chunks of some files. Their edges do not depend on what a task needs."""
+    if cut == "coarse":
+        return _of_row_groups(listed, chosen, bad)
+    shares = _Shares(listed, chosen, bad)
+    if len(listed) <= _FEW_FILES and shares.unpacked_bytes <= _FEW_BYTES:
+        return _of_row_groups(listed, chosen, bad)
+    recut = functools.partial(chunks, listed, chosen, bad)
+    return FileChunks(shares.counts, shares.sizes, shares.make, recut)
 
 
 def column_ranges(file: files.File, name: str, count: int) -> list[RowRange]:

@@ -1,37 +1,47 @@
 """Reads `.npy` files and raw files of token ids, and cuts them into documents."""
 
+import collections
 import dataclasses
 import functools
 import io
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from textmix import files
 from textmix.core import columns, specs
 from textmix.core.errors import TextmixError
-from textmix.files import storage
+from textmix.files import ranges, storage
 from textmix.formats import tables, token_headers, token_ids
-from textmix.readers.chunks import ChunkReader, Location, Records
+from textmix.order.orders import Cut
+from textmix.readers import token_files
+from textmix.readers.chunks import ChunkReader, FileChunks, Location, Records
+from textmix.readers.token_index import FileParts, TokenFile, TokenIndex
 
 SPEC = {"targets": specs.dense([None], np.int32)}
+_BY_ENDING = storage.Storage()
 _HEADER_BYTES = 4096
+_SAMPLED_IDS = 1 << 17
 _SLACK = 4096  # How many ids are read past a range, in the hope that its last document ends there.
 
 
-def pieces(path: str, ids: np.ndarray, lengths: np.ndarray) -> Iterator[Records]:
-    """Yields documents of these lengths, as the feature `targets`."""
-    narrow = ids.astype(np.int32, copy=False)
-    if not np.can_cast(ids.dtype, np.int32) and len(wrong := ids[narrow != ids]):
-        raise TextmixError(f"{path} holds {wrong[0]}, which is no token id. Check its dtype.")
+def pieces(
+    path: str, ids: np.ndarray, lengths: np.ndarray, first_offset: int | None = None
+) -> Iterator[Records]:
+    """Yields documents of these lengths, as the feature `targets`.
+
+    With `first_offset`, their `rows` are the offsets of their first tokens, which count from that.
+    """
+    narrow = token_files.as_int32(ids, lambda _: path)
     data = columns.struct({"targets": columns.rows(narrow, lengths)}, len(lengths))
-    return map(Records, tables.cut(data) if len(lengths) else ())
-
-
-def chunk_bytes(listed: Sequence[files.File]) -> int:
-    return storage.PIECE_BYTES * storage.pieces_per_chunk(listed)
+    offsets = None if first_offset is None else first_offset + columns.offsets_of(lengths)
+    given = 0
+    for piece in tables.cut(data) if len(lengths) else ():
+        rows = None if offsets is None else offsets[given : given + len(piece)]
+        yield Records(piece, rows=rows)
+        given += len(piece)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,14 +80,15 @@ class TokenArray:
     has_llmc_header: bool = False
 
     @classmethod
+    @functools.lru_cache(1 << 16)  # A task lists its files several times as it starts.
     def open(
         cls, file: files.File, dtype: np.dtype | None, offset: int | None = None
     ) -> "TokenArray":
         """Reads a file's header. `dtype` and `offset` are what the user has stated."""
-        head = storage.read(file, 0, _HEADER_BYTES)
+        (head,) = ranges.of_file(file, [0], [min(_HEADER_BYTES, file.size)])
         if head.startswith(np.lib.format.MAGIC_PREFIX):
             array = cls._of_npy(file, io.BytesIO(head))
-        elif storage.Storage().compression(file) or files.base_name(file.path).endswith(".npz"):
+        elif _BY_ENDING.compression(file) or files.base_name(file.path).endswith(".npz"):
             raise TextmixError(f"{file.path} is compressed, so it has no parts. Unpack it.")
         elif header := token_headers.llmc_header(file, head):
             array = cls(file, header.dtype, header.size, header.count, has_llmc_header=True)
@@ -142,32 +153,10 @@ class TokenArray:
         first, last = (self.offset + index * self.dtype.itemsize for index in (start, stop))
         return np.frombuffer(storage.read(self.file, first, last), self.dtype)
 
-    def _where(self, index: int) -> Location:
-        return Location(self.file.path, index + 1, "document")
-
-    def chunks_of_length(self, length: int, size: int) -> list[ChunkReader]:
-        """Cuts the file every `length` ids. The last document may be shorter."""
-        step = max(size // self.dtype.itemsize // length, 1) * length
-
-        def chunk(start: int, stop: int) -> ChunkReader:
-            def read() -> Iterator[Records]:
-                lengths = np.diff([*range(start, stop, length), stop])
-                return pieces(self.file.path, self.ids(start, stop), lengths)
-
-            def where(row: int) -> Location:
-                return self._where(start // length + row)
-
-            count = -(-(stop - start) // length)
-            return ChunkReader(
-                read, (stop - start) * self.dtype.itemsize, where, count, self.file.path
-            )
-
-        return [chunk(at, min(at + step, self.count)) for at in range(0, self.count, step)]
-
-    def _starting_in(
+    def starting_in(
         self, start: int, stop: int, separator: Separator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the ids and lengths of the documents that start within a range."""
+    ) -> tuple[int, np.ndarray, np.ndarray]:
+        """Returns the offset, the ids and the lengths of the documents that start in a range."""
         first = max(start - separator.ends_documents, 0)  # An EOS before the range counts.
         ids = self.ids(first, stop + _SLACK)
         edges = separator.starts_in(ids)
@@ -175,7 +164,7 @@ class TokenArray:
             edges = np.append(0, edges[edges > 0])
         count = int(np.searchsorted(edges, stop - first))
         if not count:
-            return ids[:0], edges[:0]
+            return start, ids[:0], edges[:0]
 
         while len(edges) == count:  # The last document ends past what has been read.
             if ids.nbytes - edges[-1] * ids.itemsize > storage.MAX_RECORD_BYTES:
@@ -187,43 +176,181 @@ class TokenArray:
             next_edge = separator.starts_in(more)[:1] if len(more) else np.zeros(1, np.int64)
             edges = np.append(edges, len(ids) + next_edge)
             ids = np.append(ids, more)
-        return ids[edges[0] : edges[count]], np.diff(edges[: count + 1])
+        return first + int(edges[0]), ids[edges[0] : edges[count]], np.diff(edges[: count + 1])
 
-    def chunks_by_separator(self, separator: Separator, size: int) -> list[ChunkReader]:
-        """Cuts the file into documents. A chunk has those that start in it."""
+    def check_can_hold(self, separator: Separator) -> None:
         if not np.iinfo(self.dtype).min <= separator.id <= np.iinfo(self.dtype).max:
             raise TextmixError(
                 f"{self.file.path} holds {self.dtype}, so never {separator}. Check the dtype, and "
                 "that this vocabulary wrote the file."
             )
-        step = size // self.dtype.itemsize
+
+
+def _likely_separator(samples: Sequence[tuple[np.ndarray, np.ndarray]]) -> Separator | None:
+    """Takes the start and the end of some files. Most end or start with their separator."""
+    ids = np.concatenate([part for sample in samples for part in sample])
+    lasts = [Separator(int(end[-1]), ends_documents=True) for _, end in samples]
+    firsts = [Separator(int(start[0]), ends_documents=False) for start, _ in samples]
+    for candidate, files_with_it in collections.Counter([*lasts, *firsts]).most_common(2):
+        is_typical = 2 * files_with_it > len(samples)
+        if is_typical and np.count_nonzero(ids == candidate.id) > files_with_it:
+            return candidate
+    return None
+
+
+def missing_separator(arrays: Iterable[TokenArray], separator: Separator) -> str | None:
+    """Says what is wrong if a separator is neither near the start nor near the end of any file."""
+    samples = []
+    for array in arrays:
+        start = array.ids(0, min(_SAMPLED_IDS, array.count))
+        if separator.id in start:
+            return None
+        end = array.ids(max(array.count - _SAMPLED_IDS, 0), array.count)
+        if separator.id in end:
+            return None
+        if array.count:
+            samples.append((start, end))
+    if not samples:
+        return None
+
+    likely = _likely_separator(samples)
+    advice = (
+        f"They seem to have {likely}, so pass that." if likely else "Pass the id that they have."
+    )
+    return (
+        f"{separator} is nowhere in a sample of the files, so each would be one document. {advice} "
+        "For files without a separator, pass length= in its place."
+    )
+
+
+class RowIndex(TokenIndex):
+    """The index of files that are each cut after every so many ids. A last row may be short."""
+
+    unit = "token"
+
+    def __init__(self, arrays: Sequence[TokenArray], lengths: Sequence[int]):
+        super().__init__(
+            [
+                TokenFile(array.file, array.dtype, -(-array.count // n), array.count, array.offset)
+                for array, n in zip(arrays, lengths, strict=True)
+            ]
+        )
+        self._lengths = np.array(lengths, np.int64)
+        self._tokens = np.array([array.count for array in arrays], np.int64)
+
+    def edges(self, parts: FileParts) -> np.ndarray:
+        counts = parts.stops - parts.firsts + 1
+        numbers = np.repeat(parts.files, counts)
+        rows = np.repeat(parts.firsts, counts) + columns.positions(counts)
+        return np.minimum(rows * self._lengths[numbers], self._tokens[numbers])
+
+
+def _at_offset(path: str, start: int, row: int) -> Location:
+    return Location(path, start + row, "token")
+
+
+def chunks_of_length(
+    arrays: Sequence[TokenArray], lengths: Sequence[int], cut: Cut | None = None
+) -> FileChunks:
+    """Cuts each file after every so many ids."""
+    size = storage.chunk_bytes([array.file for array in arrays], is_fine=cut == "fine")
+    widths = np.array([array.dtype.itemsize for array in arrays])
+    totals = np.array([array.count for array in arrays], np.int64)
+    steps = np.maximum(size // widths // lengths, 1) * lengths
+
+    def sizes(numbers: np.ndarray, places: np.ndarray) -> np.ndarray:
+        left = totals[numbers] - places * steps[numbers]
+        return np.minimum(left, steps[numbers]) * widths[numbers]
+
+    def make(number: int, place: int, size: int) -> ChunkReader:
+        array = arrays[number]
+        path = array.file.path
+        length = lengths[number]
+        start = place * int(steps[number])
+        stop = start + size // array.dtype.itemsize
+
+        def read() -> Iterator[Records]:
+            row_lengths = np.diff([*range(start, stop, length), stop])
+            return pieces(path, array.ids(start, stop), row_lengths, None if cut == "coarse" else 0)
+
+        def where(row: int) -> Location:
+            if cut == "coarse":
+                return Location(path, start // length + row + 1, "document")
+            return _at_offset(path, start, row)
+
+        return ChunkReader(read, size, where, -(-(stop - start) // length), path)
+
+    recut = functools.partial(chunks_of_length, arrays, lengths)
+    return FileChunks(-(-totals // steps), sizes, make, recut, are_counted=True)
+
+
+class _SeparatedChunks:
+    """Cuts files into documents. A chunk has those that start in its range of ids."""
+
+    def __init__(self, arrays: Sequence[TokenArray], separator: Separator, cut: Cut | None):
+        self._arrays = arrays
+        self._separator = separator
+        self._numbers_documents = cut == "coarse"
+        self._documents: dict[tuple[int, int], int] = {}  # How many each chunk has, if counted.
+
+        size = storage.chunk_bytes([array.file for array in arrays], is_fine=cut == "fine")
+        self._widths = np.array([array.dtype.itemsize for array in arrays])
+        self._totals = np.array([array.count for array in arrays], np.int64)
+        self._steps = size // self._widths
         # Saved states place the edges as if llm.c's header held ids.
-        header_ids = self.offset // self.dtype.itemsize if self.has_llmc_header else 0
-        inner_edges = range(step - header_ids % step, self.count, step)
-        edges = [0, *inner_edges, self.count] if self.count else []
-        counts: dict[int, int] = {}
+        headers = np.array([array.offset * array.has_llmc_header for array in arrays])
+        self._shifts = headers // self._widths % self._steps
+        self.counts = -(-(self._totals + self._shifts) // self._steps) * (self._totals > 0)
 
-        def read(index: int) -> Iterator[Records]:
-            ids, lengths = self._starting_in(edges[index], edges[index + 1], separator)
-            counts[index] = len(lengths)
-            return pieces(self.file.path, ids, lengths)
+    def _edge(self, numbers: Any, places: Any) -> Any:
+        """Returns where some chunks' ranges start."""
+        edges = places * self._steps[numbers] - self._shifts[numbers]
+        return np.clip(edges, 0, self._totals[numbers])
 
-        def count(index: int) -> int:
-            if index not in counts:
-                read(index)
-            return counts[index]
+    def sizes(self, numbers: np.ndarray, places: np.ndarray) -> np.ndarray:
+        counts = self._edge(numbers, places + 1) - self._edge(numbers, places)
+        return counts * self._widths[numbers]
 
-        def where(index: int, row: int) -> Location:
-            return self._where(sum(map(count, range(index))) + row)
+    def _read(self, number: int, place: int) -> Iterator[Records]:
+        array = self._arrays[number]
+        start = int(self._edge(number, place))
+        stop = int(self._edge(number, place + 1))
+        offset, ids, lengths = array.starting_in(start, stop, self._separator)
+        if not self._numbers_documents:
+            return pieces(array.file.path, ids, lengths, offset - start)
+        self._documents[number, place] = len(lengths)
+        return pieces(array.file.path, ids, lengths)
 
-        return [
-            ChunkReader(
-                functools.partial(read, index),
-                (stop - start) * self.dtype.itemsize,
-                functools.partial(where, index),
-                group=self.file.path,
-                lines=functools.partial(count, index),
-                continues=index > 0,
-            )
-            for index, (start, stop) in enumerate(itertools.pairwise(edges))
-        ]
+    def _count(self, number: int, place: int) -> int:
+        if (number, place) not in self._documents:
+            self._read(number, place)
+        return self._documents[number, place]
+
+    def _by_number(self, number: int, place: int, row: int) -> Location:
+        """It scans the file up to there."""
+        before = sum(self._count(number, earlier) for earlier in range(place))
+        return Location(self._arrays[number].file.path, before + row + 1, "document")
+
+    def make(self, number: int, place: int, size: int) -> ChunkReader:
+        path = self._arrays[number].file.path
+        read = functools.partial(self._read, number, place)
+        if not self._numbers_documents:
+            where = functools.partial(_at_offset, path, int(self._edge(number, place)))
+            return ChunkReader(read, size, where, group=path)
+
+        return ChunkReader(
+            read,
+            size,
+            functools.partial(self._by_number, number, place),
+            group=path,
+            lines=functools.partial(self._count, number, place),
+            continues=place > 0,
+        )
+
+
+def chunks_by_separator(
+    arrays: Sequence[TokenArray], separator: Separator, cut: Cut | None = None
+) -> FileChunks:
+    chunks = _SeparatedChunks(arrays, separator, cut)
+    recut = functools.partial(chunks_by_separator, arrays, separator)
+    return FileChunks(chunks.counts, chunks.sizes, chunks.make, recut)

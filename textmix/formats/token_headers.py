@@ -16,6 +16,7 @@ _LLMC_TYPES: dict[tuple[int, int], np.dtype] = {
 }
 _TELLING_OFFSETS = 8  # So many ids do not rise from the end of their own table by chance.
 
+_BESIDE_DATATROVE = ".ds.index", ".ds.metadata", ".ds.loss"
 _CONVERT = "Read it with the library that wrote it, and save the ids as .npy or Parquet."
 _SIGNATURES = {
     b"MMIDIDX\0\0": ("a Megatron index", "Read it and its .bin file with MegatronDataSource."),
@@ -62,13 +63,15 @@ def _shard_format(file: files.File, head: bytes) -> str | None:
         LitData   count, offsets, samples
         MDS       count, offsets, a JSON description, samples
     """
-    numbers = np.frombuffer(head, "<u4", len(head) // 4).astype(np.int64)
+    numbers = np.frombuffer(head, "<u4", len(head) // 4)
     if len(numbers) < 3 or not numbers[0]:
         return None
     count = int(numbers[0])
     table_end = 4 * (count + 2)
-    offsets = numbers[1 : count + 2]
-    if not table_end <= offsets[0] <= file.size or (np.diff(offsets) < 0).any():
+    if not table_end <= int(numbers[1]) <= file.size:
+        return None
+    offsets = numbers[1 : count + 2].astype(np.int64)
+    if (np.diff(offsets) < 0).any():
         return None
 
     is_litdata = offsets[0] == table_end
@@ -82,6 +85,11 @@ def _shard_format(file: files.File, head: bytes) -> str | None:
 
 def refuse_other_formats(file: files.File, head: bytes) -> None:
     """Refuses a file whose bytes would pass for ids, though they are a container's."""
+    if files.base_name(file.path).endswith(_BESIDE_DATATROVE):
+        raise TextmixError(
+            f"{file.path} describes a .ds file of datatrove, and holds no ids. Read the folder "
+            "with DatatroveDataSource or add_token_task."
+        )
     for signature, (name, remedy) in _SIGNATURES.items():
         if head.startswith(signature):
             raise TextmixError(f"{file.path} is {name}, not a raw file of ids. {remedy}")

@@ -58,9 +58,8 @@ def check_width(first_ids: np.ndarray, path: str) -> None:
     low_halves = first_ids[0::2]
     high_halves = first_ids[1::2]
     largest_high_half = _LARGEST_HIGH_HALF if first_ids.itemsize == 2 else 0
-    are_varied = len(np.unique(low_halves)) >= _FEWEST_DISTINCT_IDS
-    are_high_halves = high_halves.min() == 0 and high_halves.max() <= largest_high_half
-    if are_varied and are_high_halves:
+    are_high_halves = high_halves.max() <= largest_high_half and high_halves.min() == 0
+    if are_high_halves and len(np.unique(low_halves)) >= _FEWEST_DISTINCT_IDS:
         raise TextmixError(
             f"Every other id of {path} is 0 or close to it, so its ids are wider than "
             f"{first_ids.dtype}. Pass the dtype that it was written with, or save it as .npy."

@@ -11,11 +11,13 @@ from absl import logging
 from textmix import files
 from textmix.core.errors import TextmixError, task_label
 from textmix.definitions import Provider, TaskDefinition, tasks_of
-from textmix.formats import token_ids
+from textmix.formats import token_arrays, token_ids
 from textmix.guards import stored_ids
+from textmix.sources import counts
 from textmix.sources.patterns import PatternSource
-from textmix.sources.tokens import TokenSource
+from textmix.sources.tokens import TokenArrayDataSource, TokenSource
 
+_SAMPLED_FILES = 16
 _HELD_OUT = re.compile(r"(?i)val|dev|test|eval")
 
 
@@ -59,6 +61,14 @@ def _check_id_type(task: TaskDefinition, source: TokenSource, split: str, label:
         token_ids.check_type(dtype, holder, feature.vocabulary.vocab_size)
 
 
+def _check_separator(source: TokenArrayDataSource, split: str, label: str) -> None:
+    if source._separator is None or not _paths(source, split):
+        return
+    arrays = map(source._open, counts.spread(source._files(split), _SAMPLED_FILES))
+    if advice := token_arrays.missing_separator(arrays, source._separator):
+        raise TextmixError(label + advice)
+
+
 def check(provider: Provider, split: str) -> None:
     for task in tasks_of(provider):
         if not isinstance(task, TaskDefinition):
@@ -72,3 +82,5 @@ def check(provider: Provider, split: str) -> None:
         _check_overlap(source, file_split, label)
         if isinstance(source, TokenSource) and stored_ids.are_as_stored(task):
             _check_id_type(task, source, file_split, label)
+        if isinstance(source, TokenArrayDataSource):
+            _check_separator(source, file_split, label)

@@ -23,6 +23,7 @@ from textmix.sources import counts
 from textmix.vocabularies.feature import Feature
 
 _TRACED = 64
+_SCANNED_BYTES = 1 << 30  # The records of a larger split are estimated, and not counted.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +138,9 @@ def _read_in_an_epoch(task: Provider, legs: list[Leg], given: DatasetArguments) 
         if (known := counts.known_examples(task.source, given.split)) is not None:
             return known
         source, _ = leg.results[0]
+        listing = None if source.slowness else task.source._listing(given.split)
+        if listing and listing.size > _SCANNED_BYTES:
+            return counts.estimated_records(listing)
         if not source.slowness:  # Files end, so a scan does. A user's dataset may not.
             return task.num_input_examples(given.split)
     return leg.count()

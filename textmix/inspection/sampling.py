@@ -123,7 +123,8 @@ def parts_of(compiler: Compiler, task: Provider, outputs: Outputs, share: float)
     order = defaults.choose(
         seed=given.seed,
         shuffle=given.shuffle,
-        is_indexed=given.use_cached,
+        is_indexed=given.use_cached or task.source._gives_ids,
+        reads_fields=given.use_cached,
         share=share,
         buffer=task.shuffle_buffer_size,
     )

@@ -4,34 +4,49 @@ from absl import logging
 
 from textmix.compiler.arguments import DatasetArguments
 from textmix.compiler.resources import HostResources
+from textmix.compiler.task_leaves import TaskLeaf
 from textmix.converters.base import FeatureConverter
 from textmix.definitions import Provider, TaskDefinition, tasks_of
 from textmix.engine.engine import Engine
+from textmix.engine.leaves import Leaf
 from textmix.loader import arguments, counted_rates, list_checks
 from textmix.loader.lists import Lists
 from textmix.loader.log import Log, Phase
 from textmix.loader.runs import Run, as_json
 from textmix.loader.timelines import Point, Timeline
+from textmix.order.defaults import SHARING_HOSTS
+from textmix.preprocessors import bos, eos
 from textmix.schedule import states
 
-_SHARING_HOSTS = 8  # If more hosts than this tokenize one lane, that is logged.
+
+def _is_cheap_to_share(leaf: Leaf, hosts: int) -> bool:
+    """Returns whether each host can afford to read an indexed task's lengths for all hosts."""
+    if hosts <= SHARING_HOSTS:
+        return True
+    if not isinstance(leaf, TaskLeaf):
+        return False
+    pipeline = leaf.compiled.pipeline
+    # To add EOS or BOS to stored ids only where it is lacking, a step reads a token of each.
+    adds_token = any(step.name in (eos.APPEND_EOS, bos.PREPEND_BOS) for step in pipeline.transforms)
+    return not (pipeline.source.is_remote or (adds_token and leaf.data.task.source._gives_ids))
 
 
 def _default_lanes(one_lane: Run, phase: Phase) -> int:
-    """Returns 1 if every task reads stored tokens, and else the number of hosts."""
+    """Returns 1 if the hosts can share a lane cheaply, and else the number of hosts."""
     hosts = one_lane.arguments.shard.num_shards
     tasks = [task for task in tasks_of(one_lane.provider) if isinstance(task, TaskDefinition)]
-    may_be_stored = one_lane.arguments.use_cached or any(task.source._gives_ids for task in tasks)
-    if hosts == 1 or not may_be_stored:
+    may_be_indexed = one_lane.arguments.use_cached or all(task.source._gives_ids for task in tasks)
+    if hosts == 1 or not may_be_indexed:
         return hosts
 
     engine = one_lane.assembled(one_lane.provider, phase, {})
-    return 1 if all(leaf.is_stored for leaf in engine.leaves) else hosts
+    is_cheap = engine.is_indexed and all(_is_cheap_to_share(leaf, hosts) for leaf in engine.leaves)
+    return 1 if is_cheap else hosts
 
 
 def log_shared_work(run: Run, engine: Engine) -> None:
     factor = run.arguments.shard.num_shards / run.lanes
-    if factor > _SHARING_HOSTS and not all(leaf.is_stored for leaf in engine.leaves):
+    if factor > SHARING_HOSTS and not all(leaf.is_stored for leaf in engine.leaves):
         logging.warning(
             "The run has %d lanes, so each host runs the tasks' steps for %.0f times its own rows. "
             "If batches come late, give the Loader workers.",

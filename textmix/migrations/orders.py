@@ -33,6 +33,8 @@ def implied(
         pool_bytes=pool_bytes,
         open_chunks=pool_bytes >> 18 if shuffle else 1,
         loaded_bytes=64 << 20 if needs_even_shards else loaded_bytes,
+        cut="coarse",
+        by_row_bytes=window_bytes,
         window_bytes=window_bytes,
         run_bytes=min(max(of_lane // 4, min(of_lane, 128 << 10)), 512 << 10),
         digest_bytes=int((16 << 20) * share / lanes),

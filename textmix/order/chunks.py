@@ -3,12 +3,13 @@
 import abc
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from textmix.core import seeds
 from textmix.core.shards import ShardInfo
-from textmix.order import dealing
+from textmix.order import dealing, windows
 from textmix.order.chunk_table import ChunkTable
 from textmix.order.dealing import ChunkDeal, Part
 from textmix.order.orders import LaneOrder
@@ -19,9 +20,6 @@ _TINY_BYTES = 4 << 20  # Larger parts are not read to see whether their epochs a
 class ChunkOrder(abc.ABC):
     """One lane's parts.
 
-    Args:
-      keeps_neighbours: Whether a file must be read in order, as a later step may depend on that.
-
     Attributes:
       is_dealt: Whether each epoch gives the lane other parts.
       places_are_lines: Whether a record's place in its chunk is its line or row. Otherwise it
@@ -31,9 +29,75 @@ class ChunkOrder(abc.ABC):
     is_dealt = True
     places_are_lines = True
 
-    def __init__(self, table: ChunkTable, lane: LaneOrder, keeps_neighbours: bool):
-        self._table = table
+    def __init__(self, lane: LaneOrder):
         self._lane = lane
+
+    @abc.abstractmethod
+    def parts(self, epoch: int) -> Sequence[Part]:
+        """Returns what the lane reads in an epoch, in the order in which it starts each part."""
+
+    @property
+    def open_chunks(self) -> int:
+        """How many parts are read in turn."""
+        return self._lane.order.open_chunks
+
+    @property
+    def may_be_tiny(self) -> bool:
+        """Whether all epochs have the same records, and those may be very few."""
+        return False
+
+
+class _PermutedParts(Sequence[Part]):
+    """A lane's chunks of one epoch. Each is worked out when it is asked for."""
+
+    def __init__(self, total: int, lane: LaneOrder, epoch: int):
+        self._total = total
+        self._lane = lane
+        self._epoch = epoch
+        self._count = dealing.record_count(total, lane.shard, epoch)
+        self._seed = lane.seed("chunks", epoch)
+        self._deal_seed = lane.deal_seed
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        place = range(self._count)[index]
+        if isinstance(place, range):
+            return [self[each] for each in place]
+
+        own = np.array([place])
+        if self._lane.order.shuffle:
+            own = windows.permuted(place, place + 1, self._count, self._seed)
+        shard = self._lane.shard
+        chunks = dealing.record_positions(own, self._total, shard, self._epoch, self._deal_seed)
+        return Part(int(chunks[0]))
+
+
+class PermutedChunks(ChunkOrder):
+    """Deals very many chunks of about one size, at no cost for those that are not yet read.
+
+    Of each *n* neighbours, each of the *n* lanes gets one. A lane then permutes its own.
+    """
+
+    def __init__(self, count: int, lane: LaneOrder):
+        super().__init__(lane)
+        self._count = count
+
+    def parts(self, epoch: int) -> Sequence[Part]:
+        return _PermutedParts(self._count, self._lane, epoch)
+
+
+class TableOrder(ChunkOrder):
+    """An order that lists all the lane's parts, from a table of the chunks.
+
+    Args:
+      keeps_neighbours: Whether a file must be read in order, as a later step may depend on that.
+    """
+
+    def __init__(self, table: ChunkTable, lane: LaneOrder, keeps_neighbours: bool):
+        super().__init__(lane)
+        self._table = table
         self._keeps_neighbours = keeps_neighbours
 
     @abc.abstractmethod
@@ -42,16 +106,9 @@ class ChunkOrder(abc.ABC):
 
     @property
     def open_chunks(self) -> int:
-        """How many parts are read in turn."""
         return 1 if self._keeps_neighbours else self._lane.order.open_chunks
 
-    @property
-    def may_be_tiny(self) -> bool:
-        """Whether all epochs have the same records, and those may be very few."""
-        return False
-
     def parts(self, epoch: int) -> list[Part]:
-        """Returns what the lane reads in an epoch, in the order in which it starts each part."""
         parts = self._own_parts(epoch)
         if not self._lane.order.shuffle:
             return parts
@@ -72,7 +129,7 @@ class ChunkOrder(abc.ABC):
         return [parts[index] for index in np.argsort(keys, kind="stable")]
 
 
-class FixedParts(ChunkOrder):
+class FixedParts(TableOrder):
     """Reads the same parts in every epoch, as the only lane of a run does."""
 
     is_dealt = False
@@ -92,7 +149,7 @@ class FixedParts(ChunkOrder):
         return size <= _TINY_BYTES and not self._table.nondeterminism
 
 
-class EvenRanges(ChunkOrder):
+class EvenRanges(TableOrder):
     """Gives each lane an even range of the records. In an endless run, each epoch's is the next."""
 
     def _own_parts(self, epoch: int) -> list[Part]:
@@ -102,7 +159,7 @@ class EvenRanges(ChunkOrder):
         return dealing.even_range(self._table.counts(), shard)
 
 
-class DealtChunks(ChunkOrder):
+class DealtChunks(TableOrder):
     """Gives the lane other chunks in each epoch, from all over the split.
 
     `deal_for` takes a number of lanes and a seed. The lanes of a host share what it gives.

@@ -5,6 +5,7 @@ For a streamed split, those depend on its size:
     the split                                           each lane gets
     is small, and must be read in the files' order      an even range of the records
     is small enough to hold, and is shuffled or shared  about every n-th record
+    has very many fine chunks                           about every n-th chunk
     has one lane                                        all chunks
     has several                                         chunks that are dealt anew in each epoch
 """
@@ -19,9 +20,19 @@ from textmix.order.orders import LaneOrder, Order
 from textmix.order.pools import PoolLimit
 from textmix.order.windows import RowOrder, Windows
 
+# These decide the order, so a change to one needs a new kind of order. With fewer chunks, the lanes
+# would get uneven amounts unless the chunks' sizes are weighed.
+_MANY_CHUNKS = 4096
+_MANY_CHUNKS_EACH = 8  # For each lane, and for each file.
+
 
 def is_format1(order: Order) -> bool:
     return order.kind == "format 1"
+
+
+def has_many_chunks(chunks: int, files: int, lanes: int) -> bool:
+    """Returns whether fine chunks of about one size are enough to be dealt by number alone."""
+    return chunks >= max(_MANY_CHUNKS, _MANY_CHUNKS_EACH * max(files, lanes))
 
 
 def _is_dealt_in_ranges(table: ChunkTable, lane: LaneOrder, keeps_neighbours: bool) -> bool:

@@ -9,6 +9,7 @@ from textmix.core import seeds
 from textmix.core.shards import WHOLE, ShardInfo
 
 Kind = Literal["chunks", "windows", "format 1"]
+Cut = Literal["fine", "coarse"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Order:
       pool_bytes: The size at which a lane's pool is full.
       open_chunks: How many chunks a lane reads in turn.
       loaded_bytes: A split up to this size is held in memory, and dealt record by record.
+      cut: How a source cuts its files. "fine" chunks stay small in a split of any size, and many
+        are permuted by number. "coarse" ones are those of formats 1 to 3: a split has about 100,000
+        at most, all Parquet footers are read, and a raw token file's documents are numbered.
+      by_row_bytes: An indexed split up to this size is dealt row by row.
       window_bytes: How much the windows of all lanes hold together.
       run_bytes: The size of a run of neighbouring records, of which a window has many.
       digest_bytes: How much of the data is hashed for its fingerprint.
@@ -48,6 +53,8 @@ class Order:
     pool_bytes: int
     open_chunks: int
     loaded_bytes: int
+    cut: Cut
+    by_row_bytes: int
     window_bytes: int
     run_bytes: int
     digest_bytes: int

@@ -116,7 +116,7 @@ class Windows(RowOrder):
         self._lane = lane
         order = lane.order
         row_bytes = rough_row_bytes(rows, size)
-        self.is_small = row_bytes * rows <= order.window_bytes
+        self.is_small = row_bytes * rows <= order.by_row_bytes
 
         run_bytes = WHOLE_RUN_BYTES if self.is_small else order.run_bytes
         self.run_rows = max(run_bytes // (row_bytes or 1), 1)

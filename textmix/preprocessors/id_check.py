@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,7 +13,7 @@ from textmix.core.dtypes import DType, dtype_of
 from textmix.core.errors import TextmixError
 from textmix.core.lazy import tf
 from textmix.core.projection import FieldUse
-from textmix.core.spans import Span, Spans
+from textmix.core.spans import IdCheck, Span, Spans
 from textmix.core.steps import Schema, Step
 from textmix.formats import token_ids
 from textmix.formats.token_ids import NO_LABEL
@@ -82,11 +83,18 @@ def _check_mask(block: Block, key: str, tokens: np.ndarray) -> None:
         )
 
 
-def _check_stored(span: Span, holder: str, vocab_size: int) -> None:
-    """Checks the lowest and the highest id of a store, if it has recorded them. It reads none."""
+def _checked(span: Span, key: str, vocab_size: int, label: str) -> Span:
+    """Checks a store's lowest and highest id if it has recorded them, and else each at its copy."""
+
+    def refuse(ids: np.ndarray, where: str) -> None:
+        token_ids.check_ids(ids, f"{where}step {CHECK_IDS!r} failed: {key!r}", vocab_size)
+
     id_range = span.store.id_range(span.key)
-    if id_range is not None and id_range[0] <= id_range[1]:
-        token_ids.check_ids(np.array(id_range), holder, vocab_size)
+    if id_range is None:
+        return dataclasses.replace(span, check=IdCheck(vocab_size, refuse))
+    if id_range[0] <= id_range[1]:
+        token_ids.check_ids(np.array(id_range), f"{label}the stored {key!r}", vocab_size)
+    return span
 
 
 def check_ids_step(schema: Schema, features: Mapping[str, Feature], label: str) -> Step:
@@ -104,9 +112,7 @@ def check_ids_step(schema: Schema, features: Mapping[str, Feature], label: str) 
         return block
 
     def on_spans(spans: Spans) -> Spans:
-        for key, vocab_size in sizes.items():
-            _check_stored(spans[key], f"{label}the stored {key!r}", vocab_size)
-        return spans
+        return spans | {key: _checked(spans[key], key, size, label) for key, size in sizes.items()}
 
     def graph(dataset: tf.data.Dataset) -> tf.data.Dataset:
         return dataset

@@ -20,13 +20,13 @@ from textmix.core.shards import WHOLE
 from textmix.core.steps import Schema, describe
 from textmix.core.streams import State, Stream
 from textmix.order import dealing, defaults, kinds
-from textmix.order.chunks import ChunkOrder, FixedParts
+from textmix.order.chunks import ChunkOrder, FixedParts, PermutedChunks
 from textmix.order.dealing import Part
 from textmix.order.orders import LaneOrder
 from textmix.readers import parts, spooling
 from textmix.readers.budgets import Budget
-from textmix.readers.chunks import Listing, Location
-from textmix.readers.splits import Epochs
+from textmix.readers.chunks import FileChunks, Listing, Location
+from textmix.readers.splits import Epochs, FileMap
 from textmix.runtime import threads
 
 RECORD_BITS = 36  # A place is a chunk's number, then that of a line or row within the chunk.
@@ -81,6 +81,16 @@ class _ListedEpochs(Epochs):
     def _locate(self, place: int) -> Location:
         chunk, row = divmod(place, 1 << RECORD_BITS)
         return self._listing.chunks[chunk].where(row)
+
+    def file_map(self) -> FileMap | None:
+        chunks = self._listing.chunks
+        if not self._listing.files:
+            return None
+        if isinstance(chunks, FileChunks) and chunks.are_even:
+            return FileMap(chunks.counts, lambda places: chunks.files_of(places >> RECORD_BITS))
+        table = self._listing.table
+        sizes = np.bincount(table.files, table.sizes)
+        return FileMap(sizes, lambda places: table.files[places >> RECORD_BITS])
 
     def weight(self, records: pa.Array) -> int:
         return self._listing.weight(records)
@@ -182,12 +192,19 @@ class ListedChunks:
     def __init__(self, split: str, listing: Listing):
         self._split = split
         self._listing = listing
-        self._deal_for = functools.cache(functools.partial(dealing.ChunkDeal, listing.table))
+        self._deal_for = functools.cache(
+            lambda lanes, seed: dealing.ChunkDeal(listing.table, lanes, seed)
+        )
         self._judged_lanes: set[int] = set()
         self._lock = threading.Lock()
         self._records: Block | None = None
 
     def epochs(self, lane: LaneOrder, budget: Budget, keeps_neighbours: bool) -> Epochs:
+        is_fine = lane.order.cut == "fine" and not keeps_neighbours
+        if is_fine and self._listing.has_many_chunks(lane.lanes):
+            permuted = PermutedChunks(len(self._listing.chunks), lane)
+            return PartEpochs(self._split, self._listing, lane, budget, permuted)
+
         table = self._listing.table
         if kinds.is_dealt_by_record(table, lane, keeps_neighbours):
             return _RecordEpochs(self._split, self._listing, lane, budget, self)

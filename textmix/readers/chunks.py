@@ -1,8 +1,11 @@
 """How a source describes a split to the engine: as chunks that can be read on their own."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +15,19 @@ from textmix.core import columns, specs
 from textmix.core.blocks import Block
 from textmix.core.projection import Projection
 from textmix.files import File
+from textmix.order import kinds
 from textmix.order.chunk_table import ChunkTable
+from textmix.order.orders import Cut
+from textmix.readers.token_index import TokenIndex
 from textmix.runtime import threads
+
+_KEPT_CHUNKS = 4096  # So few keep what they have counted. Others last while they are read.
 
 
 class Location(NamedTuple):
     """Where a record is: a file, and the number of its line, row or record, from 1.
 
+    In a raw file of tokens the unit is "token", and the number is the offset of the first, from 0.
     `id` is that of its document, if ids were asked for and are known.
     """
 
@@ -51,7 +60,7 @@ class Records:
     ids: pa.Array | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class ChunkReader:
     """A part of a split that can be read without the others: a byte range, row group or file.
 
@@ -72,6 +81,7 @@ class ChunkReader:
       lines: For a byte range of a file, gives its number of lines, blank and bad ones included.
         That is free once the range has been read, whereas `where` scans the file up to it.
       continues: Whether such a range is not the first of its file.
+      estimator: For a large chunk, gives about how many records it has, from its start alone.
     """
 
     read: Callable[[], Iterator[Records]]
@@ -84,6 +94,7 @@ class ChunkReader:
     counter: Callable[[], Iterable[int]] | None = None
     lines: Callable[[], int] | None = None
     continues: bool = False
+    estimator: Callable[[], float] | None = None
 
     @functools.cached_property
     def counted(self) -> int:
@@ -114,6 +125,93 @@ class ChunkReader:
         return self.where(0)
 
 
+@dataclasses.dataclass(eq=False)
+class FileChunks(Sequence[ChunkReader]):
+    """The chunks of some files. Each is made when it is asked for, so they cost only the files.
+
+    Attributes:
+      counts: How many chunks each file has.
+      sizes_of: Gives the sizes of some chunks, from their files' numbers and their places there.
+      make: Makes a chunk, from its file's number, its place there and its size.
+      recut: Gives the same records in the chunks of an order's `cut`.
+      are_counted: Whether each has its `count`.
+      are_even: Whether none is much larger than the others, as a whole compressed file is.
+    """
+
+    counts: np.ndarray
+    sizes_of: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    make: Callable[[int, int, int], ChunkReader]
+    recut: Callable[[Cut], Sequence[ChunkReader]]
+    are_counted: bool = False
+    are_even: bool = True
+
+    def __post_init__(self) -> None:
+        self._edges = columns.offsets_of(self.counts)
+        self._made: MutableMapping[int, ChunkReader] = {}
+        if len(self) > _KEPT_CHUNKS:
+            self._made = weakref.WeakValueDictionary()
+
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    def __getitem__(self, index: Any) -> Any:
+        number = range(len(self))[index]
+        if isinstance(number, range):
+            return [self[each] for each in number]
+
+        chunk = self._made.get(number)
+        if chunk is None:
+            file = self.files_of(np.array([number]))
+            place = number - self._edges[file]
+            chunk = self.make(int(file[0]), int(place[0]), int(self.sizes_of(file, place)[0]))
+            chunk = self._made.setdefault(number, chunk)
+        return chunk
+
+    def files_of(self, numbers: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._edges, numbers, "right") - 1
+
+    def files_and_sizes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the file and the size of every chunk."""
+        files = np.repeat(np.arange(len(self.counts)), self.counts)
+        return files, self.sizes_of(files, columns.positions(self.counts))
+
+
+def changed_chunks(
+    chunks: Sequence[ChunkReader],
+    change: Callable[[int, ChunkReader], ChunkReader],
+    keeps_counts: bool = True,
+) -> Sequence[ChunkReader]:
+    """Returns what a function makes of each chunk and its number. It must keep their sizes."""
+    if not isinstance(chunks, FileChunks):
+        return [change(number, chunk) for number, chunk in enumerate(chunks)]
+    firsts = columns.offsets_of(chunks.counts)
+
+    def make(file: int, place: int, size: int) -> ChunkReader:
+        return change(int(firsts[file]) + place, chunks.make(file, place, size))
+
+    def recut(cut: Cut) -> Sequence[ChunkReader]:
+        return changed_chunks(chunks.recut(cut), change, keeps_counts)
+
+    are_counted = chunks.are_counted and keeps_counts
+    return dataclasses.replace(chunks, make=make, recut=recut, are_counted=are_counted)
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredCounts:
+    """What sizes, headers or footers say of a split, so that no record need be read.
+
+    Attributes:
+      records, tokens: Those of the whole split, if they are at hand.
+      records_in: Gives the records of one file, with a request or two.
+      index: Says where each record lies, in files of tokens.
+    """
+
+    records: int | None = None
+    tokens: int | None = None
+    records_in: Callable[[File], int] | None = None
+    index: TokenIndex | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Listing:
     """A split as it is now.
@@ -131,6 +229,7 @@ class Listing:
       stamp: Writes into the `meta` of a block that was just read. It also gets the number of the
         chunk, and `Records.rows` and `Records.ids` for the block's records.
       options: `identity` without the names of the files, if that has them.
+      stored: What is known of the records without reading them.
     """
 
     spec: specs.Spec
@@ -139,10 +238,11 @@ class Listing:
     identity: str = ""
     max_skipped_share: float = 1.0
     nondeterminism: Sequence[str] = ()
-    on_demand: Callable[[Projection], "Listing"] | None = None
+    on_demand: Callable[[Projection], Listing] | None = None
     located: Sequence[str] = ()
     stamp: Callable[[Block, int, np.ndarray, pa.Array | None], None] | None = None
     options: str | None = None
+    stored: StoredCounts = StoredCounts()
 
     def weight(self, data: pa.Array) -> int:
         """Returns about how many bytes some records take, wherever they are stored."""
@@ -150,7 +250,7 @@ class Listing:
 
     @functools.cached_property
     def size(self) -> int:
-        return sum(chunk.size for chunk in self.chunks)
+        return self.table.size
 
     def counts(self) -> list[int]:
         """Returns the number of records in each chunk, by reading them if need be."""
@@ -162,19 +262,47 @@ class Listing:
     @functools.cached_property
     def table(self) -> ChunkTable:
         """What an order needs to know of the chunks."""
-        file_numbers: dict[str, int] = {}
-        for chunk in self.chunks:
-            file_numbers.setdefault(chunk.group, len(file_numbers))
+        if isinstance(self.chunks, FileChunks):
+            files, sizes = self.chunks.files_and_sizes()
+            is_spooled = np.zeros(len(sizes), bool)
+            uncounted_bytes = 0 if self.chunks.are_counted else int(sizes.sum())
+        else:
+            file_numbers: dict[str, int] = {}
+            for chunk in self.chunks:
+                file_numbers.setdefault(chunk.group, len(file_numbers))
+            files = np.array([file_numbers[chunk.group] for chunk in self.chunks], np.int64)
+            sizes = np.array([chunk.size for chunk in self.chunks], np.int64)
+            is_spooled = np.array([chunk.spooled for chunk in self.chunks], bool)
+            uncounted_bytes = sum(chunk.size for chunk in self.chunks if chunk.count is None)
+
         return ChunkTable(
-            sizes=np.array([chunk.size for chunk in self.chunks], np.int64),
-            files=np.array([file_numbers[chunk.group] for chunk in self.chunks], np.int64),
-            is_spooled=np.array([chunk.spooled for chunk in self.chunks], bool),
+            sizes=sizes,
+            files=files,
+            is_spooled=is_spooled,
             file_count=len(self.files),
-            uncounted_bytes=sum(chunk.size for chunk in self.chunks if chunk.count is None),
+            uncounted_bytes=uncounted_bytes,
             counts=self.counts,
             nondeterminism=next(iter(self.nondeterminism), None),
         )
 
-    def narrowed(self, demand: Projection | None) -> "Listing":
+    def has_many_chunks(self, lanes: int) -> bool:
+        """Returns whether its chunks can be dealt by number, with no `table`."""
+        chunks = self.chunks
+        if not (isinstance(chunks, FileChunks) and chunks.are_even):
+            return False
+        return kinds.has_many_chunks(len(chunks), len(chunks.counts), lanes)
+
+    def recut(self, cut: Cut) -> Listing:
+        """Returns the listing with the chunks that an order asks for."""
+        if not isinstance(self.chunks, FileChunks):
+            return self
+
+        def on_demand(demand: Projection) -> Listing:
+            return self.narrowed(demand).recut(cut)
+
+        chunks = self.chunks.recut(cut)
+        return dataclasses.replace(self, chunks=chunks, on_demand=self.on_demand and on_demand)
+
+    def narrowed(self, demand: Projection | None) -> Listing:
         """Returns the listing for a task that needs no more than this of each record."""
         return self.on_demand(demand) if demand and self.on_demand else self

@@ -2,6 +2,7 @@
 
 A document's id is the text of its task's `id_field`. A record without one is named by its file and
 its line: under the pattern `data/*/*.txt`, the third line of `data/en/a.txt` is `en/a.txt:3`.
+In a raw file of tokens, its first token's offset names it, as that takes no scan: `part.npy@8120`.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,23 +11,52 @@ import numpy as np
 import pyarrow as pa
 
 from textmix.core import columns, seeds
-from textmix.core.compiled import compiled
+from textmix.core.compiled import compiled, compiled_part
 from textmix.core.errors import TextmixError
 from textmix.readers.chunks import ChunkReader, Location
 
 
+# Caches store these hashes, so they must never change.
+@compiled_part
+def _with_byte(state: np.uint64, byte: int) -> np.uint64:
+    state = (state ^ np.uint64(byte)) * np.uint64(0xBF58476D1CE4E5B9)
+    return state ^ (state >> np.uint64(32))
+
+
+@compiled_part
+def _finished(state: np.uint64) -> np.uint64:
+    state *= np.uint64(0x94D049BB133111EB)
+    return max(state ^ (state >> np.uint64(31)), np.uint64(1))
+
+
 @compiled
-def _hashes(text: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Caches store these hashes, so they must never change."""
+def _hashes(text: np.ndarray, edges: np.ndarray, finishes: bool) -> np.ndarray:
     hashed = np.empty(len(edges) - 1, np.int64)
     for row in range(len(hashed)):
         state = np.uint64(0x9E3779B97F4A7C15)
         for position in range(edges[row], edges[row + 1]):
-            state = (state ^ np.uint64(text[position])) * np.uint64(0xBF58476D1CE4E5B9)
-            state ^= state >> np.uint64(32)
-        state *= np.uint64(0x94D049BB133111EB)
-        state ^= state >> np.uint64(31)
-        hashed[row] = max(state, np.uint64(1))
+            state = _with_byte(state, text[position])
+        hashed[row] = _finished(state) if finishes else state
+    return hashed
+
+
+@compiled
+def numbered_hashes(unfinished: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Returns the `hashes` of ids that end in a number, given the `unfinished_hashes` before it."""
+    hashed = np.empty(len(numbers), np.int64)
+    digits = np.empty(20, np.uint8)
+    for row in range(len(numbers)):
+        rest = np.uint64(numbers[row])
+        count = 0
+        while rest or not count:
+            digits[count] = rest % np.uint64(10)
+            rest //= np.uint64(10)
+            count += 1
+
+        state = np.uint64(unfinished[row])
+        for place in range(count - 1, -1, -1):
+            state = _with_byte(state, 48 + digits[place])
+        hashed[row] = _finished(state)
     return hashed
 
 
@@ -41,7 +71,20 @@ def hashes(ids: Sequence[str] | pa.Array) -> np.ndarray:
     texts = ids if isinstance(ids, pa.Array) else pa.array(ids, pa.large_binary())
     if texts.type != pa.large_binary():
         texts = texts.cast(pa.large_binary())
-    return _hashes(_bytes_of(texts), columns.offsets(texts).copy())
+    return _hashes(_bytes_of(texts), columns.offsets(texts).copy(), True)
+
+
+def unfinished_hashes(prefixes: Sequence[str]) -> np.ndarray:
+    """Returns what `numbered_hashes` needs of the starts of some ids."""
+    encoded = [text.encode(errors="backslashreplace") for text in prefixes]
+    texts = pa.array(encoded, pa.large_binary())
+    return _hashes(_bytes_of(texts), columns.offsets(texts).copy(), False)
+
+
+def prefix(file_name: str, unit: str) -> str:
+    """Returns what stands before the number in the id of a record that states none."""
+    mark = "@" if unit == "token" else ":"
+    return file_name + mark if file_name else ""
 
 
 def require(are_known: bool) -> None:
@@ -97,14 +140,13 @@ def _completed(
     return out[: out_edges[-1]].copy(), out_edges
 
 
-def completed(stated: pa.Array | None, file_name: str, lines: np.ndarray) -> pa.Array:
-    """Returns each record's id: the one that it states, or else its file's name and its line."""
+def completed(stated: pa.Array | None, start: str, lines: np.ndarray) -> pa.Array:
+    """Returns each record's id: the one that it states, or else a `prefix` and its line."""
     if stated is None:
         stated = columns.strings(b"", np.zeros(len(lines) + 1, np.int64))
     elif columns.lengths(stated).all():
         return stated
-    prefix = f"{file_name}:" if file_name else ""
-    prefix_bytes = np.frombuffer(prefix.encode(errors="backslashreplace"), np.uint8)
+    prefix_bytes = np.frombuffer(start.encode(errors="backslashreplace"), np.uint8)
     edges = columns.offsets(stated).copy()
     return columns.strings(*_completed(_bytes_of(stated), edges, prefix_bytes, lines))
 
@@ -155,5 +197,6 @@ class Namer:
         """Returns the ids of some rows of a chunk, given those that they state."""
         if stated is not None and columns.lengths(stated).all():
             return stated
-        lines = self.start(number).number + rows.astype(np.int64)
-        return completed(stated, self.file_name(number), lines)
+        start = self.start(number)
+        lines = start.number + rows.astype(np.int64)
+        return completed(stated, prefix(self.file_name(number), start.unit), lines)

@@ -31,10 +31,13 @@ def holds_only_tokens(schema: Schema) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class StoredExamples:
+    """`where` says how a message about the example at a place starts."""
+
     features: Spans
+    where: Callable[[int], str]
 
     def copier(self, key: str, indices: np.ndarray) -> pieces.Copier:
-        return self.features[key].copier(indices)
+        return self.features[key].copier(indices, self.where)
 
 
 class IndexedReader(Reader):
@@ -80,4 +83,4 @@ class IndexedReader(Reader):
         table[:, pieces.NOTES + Count.READ] = 1
         table[:, pieces.NOTES + Count.TOKENS_CUT] = sum(span.cut for span in features.values())
         lengths = {key: span.lengths for key, span in features.items()}
-        return StoredExamples(features), lengths
+        return StoredExamples(features, self.plan.where), lengths

@@ -91,10 +91,10 @@ class SharedPieces:
     """The pieces that a host read last. Its lanes then fetch, unpack and parse a chunk once."""
 
     def __init__(self) -> None:
-        self._recent: collections.OrderedDict[tuple[int, int], LazyPiece] = (
+        self._recent: collections.OrderedDict[tuple[ChunkReader, int], LazyPiece] = (
             collections.OrderedDict()
         )
-        self._files: dict[int, _SharedFile] = {}
+        self._files: dict[ChunkReader, _SharedFile] = {}
         self._lock = threading.Lock()
 
     def _advance(self, chunk: ChunkReader, file: _SharedFile) -> LazyPiece | None:
@@ -107,7 +107,7 @@ class SharedPieces:
         if found is None:
             return None
         with self._lock:
-            self._recent[id(chunk), file.read] = found = functools.cache(found)
+            self._recent[chunk, file.read] = found = functools.cache(found)
             file.read += 1
             while len(self._recent) > _SHARED_PIECES:
                 (key, index), _ = self._recent.popitem(last=False)
@@ -117,11 +117,11 @@ class SharedPieces:
 
     def read(self, chunk: ChunkReader) -> Iterator[LazyPiece]:
         with self._lock:
-            if (file := self._files.get(id(chunk))) is None or file.failed:
-                file = self._files[id(chunk)] = _SharedFile(chunk.lazy_pieces())
+            if (file := self._files.get(chunk)) is None or file.failed:
+                file = self._files[chunk] = _SharedFile(chunk.lazy_pieces())
         for index in itertools.count():
             with file.lock:
-                found = self._recent.get((id(chunk), index))
+                found = self._recent.get((chunk, index))
                 while found is None and not (file.failed or file.ended) and file.read <= index:
                     newest = self._advance(chunk, file)
                     found = newest if file.read > index else None

@@ -26,8 +26,10 @@ from textmix.order import kinds
 from textmix.order.orders import LaneOrder
 from textmix.readers.budgets import Budget
 from textmix.readers.epochs import TINY_ROWS
-from textmix.readers.splits import Epochs, OpenSplit
+from textmix.readers.splits import Epochs, FileMap, OpenSplit
 from textmix.runtime import threads
+
+_MAPPED_ROWS = 1 << 16  # So many of a subset's rows show how it is spread over the files.
 
 
 class RowSubset(Protocol):
@@ -91,13 +93,14 @@ class RowEpochs(Epochs):
     def __init__(self, rows: IndexedSplit, lane: LaneOrder, budget: Budget):
         super().__init__(rows.name, Schema(specs.dense([], dtypes.int64)), lane, budget)
         self._subset = rows.subset
+        self._file_sizes = lambda: rows.file_sizes
         self._count = rows.total_rows
         size = rows.total_bytes
         if rows.subset:
             self._count = rows.subset.size
             size = size * self._count // max(rows.total_rows, 1)
 
-        self.order = kinds.row_order(lane, self._count, size, lambda: rows.file_sizes)
+        self.order = kinds.row_order(lane, self._count, size, self._file_sizes)
         self.draw_rows = streams.block_rows(budget.block_share)
         self.reads_ahead = True
         self.is_dealt = self.order.is_dealt
@@ -130,6 +133,18 @@ class RowEpochs(Epochs):
 
     def _all_rows(self) -> Block:
         return self._block(np.arange(self._count), epoch=1)
+
+    def file_map(self) -> FileMap:
+        counts = np.array([count for count, _ in self._file_sizes()], np.int64)
+        ends = np.cumsum(counts)
+
+        def files_of(rows: np.ndarray) -> np.ndarray:
+            return np.searchsorted(ends, rows, "right")
+
+        if self._subset:
+            sample = self._subset.rows(np.arange(0, self._count, self._count // _MAPPED_ROWS + 1))
+            counts = np.bincount(files_of(sample), minlength=len(counts))
+        return FileMap(counts, files_of)
 
     def may_be_tiny(self) -> bool:
         return not self.is_dealt

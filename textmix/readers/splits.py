@@ -13,7 +13,9 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from textmix.core import columns
@@ -28,6 +30,13 @@ from textmix.readers.budgets import Budget
 from textmix.readers.chunks import Listing, Location
 from textmix.readers.plans import Plan
 from textmix.readers.stores import TokenStore
+
+
+class FileMap(NamedTuple):
+    """The size of each file of a split, in any unit, and what gives the file of some `PLACE`s."""
+
+    sizes: np.ndarray
+    files_of: Callable[[np.ndarray], np.ndarray]
 
 
 class Epochs(abc.ABC):
@@ -75,6 +84,10 @@ class Epochs(abc.ABC):
         """Returns the size of some records, by which they fill a shuffle's pool."""
         return columns.weight(records)
 
+    def file_map(self) -> FileMap | None:
+        """Returns what tells the records' files apart, if they have any. It reads nothing."""
+        return None
+
     def plan(self, epoch: int) -> Plan:
         """Returns the plan of one epoch's examples."""
         plan = Plan(
@@ -117,6 +130,7 @@ class OpenSplit(abc.ABC):
       schema: That of its records, with all their fields.
       has_ids: Whether `with_ids` can name its documents.
       is_indexed: Whether its epochs have a `store`.
+      is_remote: Whether that store is on another machine.
       listing: Its chunks, if it is read in chunks.
       projection: What has been asked of its records, if anything.
     """
@@ -125,12 +139,22 @@ class OpenSplit(abc.ABC):
     schema: Schema
     has_ids = False
     is_indexed = False
+    is_remote = False
     listing: Listing | None = None
     projection: Projection | None = None
 
     @abc.abstractmethod
     def epochs(self, lane: LaneOrder, budget: Budget) -> Epochs:
         """Returns what one lane reads."""
+
+    @property
+    def reads_fields(self) -> bool:
+        """Whether an indexed split reads any feature that is stored compressed."""
+        return False
+
+    def by_index(self) -> OpenSplit:
+        """Returns the same records as an indexed split, if their files have an index."""
+        return self
 
     def projected(self, projection: Projection, keeps_neighbours: bool = False) -> OpenSplit:
         """Returns the split for steps that need no more than this of each record.

@@ -3,7 +3,23 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numba
 import numpy as np
+
+from textmix.core import columns
+from textmix.core.addresses import pointer
+from textmix.core.compiled import compiled
+
+
+@compiled
+def _copy(addresses: np.ndarray, edges: np.ndarray, token: np.ndarray, out: np.ndarray) -> None:
+    """Lays rows end to end, and converts their tokens from the type of `token` to that of `out`."""
+    for index in range(len(addresses)):
+        length = edges[index + 1] - edges[index]
+        tokens = numba.carray(pointer(addresses[index]), length, token.dtype)
+        target = np.uint64(edges[index])
+        for step in range(np.uint64(length)):  # Unsigned indices let the loop vectorize.
+            out[target + step] = tokens[step]
 
 
 class Located(NamedTuple):
@@ -19,11 +35,20 @@ class Located(NamedTuple):
     dtype: np.dtype
     owners: object
 
+    def copied(self, lengths: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the examples' tokens end to end, in another type, and where each starts."""
+        edges = columns.offsets_of(lengths)
+        copy = np.empty(edges[-1], dtype)
+        _copy(self.addresses, edges, np.empty(0, self.dtype), copy)
+        return copy, edges
+
 
 class TokenStore(Protocol):
     """The token features of a split. `places` are those of `Block.meta`, in any order.
 
-    Any thread may call these methods.
+    Any thread may call these methods. A store that has to read what it locates may also have
+    `locate_parts(key, places, starts, stops)`. It is like `locate`, but only the tokens
+    `start:stop` of each example need be there.
 
     Attributes:
       keys: The features that it serves.

@@ -252,8 +252,9 @@ def add_token_task(
     Args:
       name: The task's.
       files: As for `add_text_task`. A `.bin` file with an `.idx` file beside it is Megatron's.
-        Other `.bin` and `.npy` files are cut after each EOS, and a matrix into its rows. JSON and
-        Parquet files hold `input_ids`, and any of the fields that `pretokenized` reads.
+        `.ds` files, or a folder of them, are datatrove's. Other `.bin` and `.npy` files are cut
+        after each EOS, and a matrix into its rows. JSON and Parquet files hold `input_ids`, and
+        any of the fields that `pretokenized` reads.
       vocabulary: The one that wrote the ids. As for `add_text_task`.
       dtype: The type of a raw file's ids, such as "uint16".
       **options: As for `add_text_task`. `length`, `bos_id` or `eos_id` cuts a flat file otherwise.

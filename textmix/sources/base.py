@@ -223,7 +223,7 @@ class EngineSource(DataSource):
         shard = shard_info or WHOLE
         opened = self._open_own_split(split, None, shard)
         refuse_fieldless(opened)
-        lane = defaults.one_pass(shuffle=shuffle, seed=seeds.or_random(seed), shard=shard)
+        lane = defaults.of_a_source(shuffle, seeds.or_random(seed), shard)
         plan = epochs.repeated(opened.epochs(lane, Budget()))
         if self._gives_ids:
             plan = dataclasses.replace(plan, schema=plan.schema.of_stored_ids(["targets"]))

@@ -6,12 +6,13 @@ from typing import Any
 from textmix import files
 from textmix.core.errors import TextmixError
 from textmix.files import storage
+from textmix.formats import datatrove
 from textmix.sources.csv import CsvDataSource
 from textmix.sources.jsonl import JsonlDataSource
 from textmix.sources.parquet import ParquetDataSource
 from textmix.sources.patterns import PatternSource, as_patterns, by_split, check_splits
 from textmix.sources.text import TextLineDataSource
-from textmix.sources.tokens import MegatronDataSource, TokenArrayDataSource
+from textmix.sources.tokens import DatatroveDataSource, MegatronDataSource, TokenArrayDataSource
 
 Splits = Mapping[str, list[str]]
 
@@ -26,6 +27,7 @@ _SOURCES: dict[str, type[PatternSource]] = {
     "npy": TokenArrayDataSource,
     "bin": TokenArrayDataSource,
     "idx": MegatronDataSource,
+    "ds": DatatroveDataSource,
 }
 
 
@@ -38,6 +40,8 @@ def as_splits(given: Any) -> Splits:
 
 def _source_class(pattern: str) -> type[PatternSource]:
     ending = storage.format_ending(pattern)
+    if ending not in _SOURCES and files.match(datatrove.data_pattern(pattern)):
+        return DatatroveDataSource
     if ending not in _SOURCES:
         endings = ", ".join(f".{ending}" for ending in _SOURCES)
         raise TextmixError(
@@ -51,7 +55,7 @@ def _source_class(pattern: str) -> type[PatternSource]:
 
 
 def source_class(splits: Splits) -> type[PatternSource]:
-    """Returns the one class that reads all the splits. Only for `.bin` does it list files."""
+    """Returns the one class that reads all the splits. It lists `.bin` files and folders."""
     patterns = [pattern for listed in splits.values() for pattern in listed]
     if not patterns:
         raise TextmixError("the list of files is empty. Give at least one path or pattern.")

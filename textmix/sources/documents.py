@@ -13,7 +13,7 @@ from textmix.core.blocks import DOCUMENT, Block
 from textmix.core.projection import Projection
 from textmix.formats import id_fields
 from textmix.readers import document_ids
-from textmix.readers.chunks import ChunkReader, Listing, Location
+from textmix.readers.chunks import ChunkReader, Listing, Location, changed_chunks
 
 
 @functools.cache
@@ -76,8 +76,8 @@ class Documents:
             text = namer.ids(number, rows, stated)[0].as_py()
             return chunk.where(row)._replace(id=text.decode(errors="backslashreplace"))
 
-        chunks = [
-            dataclasses.replace(chunk, where=functools.partial(where, number, chunk))
-            for number, chunk in enumerate(listing.chunks)
-        ]
+        def with_ids(number: int, chunk: ChunkReader) -> ChunkReader:
+            return dataclasses.replace(chunk, where=functools.partial(where, number, chunk))
+
+        chunks = changed_chunks(listing.chunks, with_ids)
         return dataclasses.replace(listing, chunks=chunks, stamp=stamp)

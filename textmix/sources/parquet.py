@@ -8,7 +8,7 @@ from textmix import files
 from textmix.core.projection import Projection
 from textmix.formats import parquet_files, selection, tables
 from textmix.formats.bad_records import MAX_SKIPPED_SHARE, BadRecords, OnError
-from textmix.readers.chunks import Listing
+from textmix.readers.chunks import Listing, StoredCounts
 from textmix.sources.patterns import PatternSource
 
 
@@ -48,15 +48,16 @@ class ParquetDataSource(PatternSource):
 
     def _list(self, split: str) -> Listing:
         found = self._files(split)
-        opened = parquet_files.open_all(found)
-        schemas = [each.schema for each in opened]
+        schemas = parquet_files.telling_schemas(found, self._fields, self._defaults)
         chosen = selection.of_tables(schemas, self._fields, self._defaults, found[0].path)
         options = ("parquet", list(tables.leaves(chosen.kind)), self._bad.skips)
         identity = repr((*options, self._defaults) if self._defaults else options)
+        stored = StoredCounts(records_in=None if self._bad.skips else parquet_files.row_count)
 
         def listing(demand: Projection | None) -> Listing:
             own = dataclasses.replace(chosen, demand=demand)
-            chunks = parquet_files.chunks(opened, own, self._bad)
-            return Listing(own.spec, chunks, found, identity, self._bad.max_share, (), listing)
+            chunks = parquet_files.chunks(found, own, self._bad)
+            share = self._bad.max_share
+            return Listing(own.spec, chunks, found, identity, share, (), listing, stored=stored)
 
         return listing(None)

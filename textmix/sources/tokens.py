@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from textmix.core.errors import TextmixError, check_positive
-from textmix.files import File, Patterns, map_requests, require
-from textmix.formats import megatron, token_arrays
+from textmix.files import File, Patterns, is_remote, ranges, require
+from textmix.formats import datatrove, indexed_files, megatron, token_arrays
 from textmix.formats.token_arrays import Separator, TokenArray
-from textmix.readers.chunks import ChunkReader, Listing
+from textmix.readers.chunks import Listing, StoredCounts
+from textmix.readers.token_index import TokenIndex
 from textmix.sources.patterns import PatternSource, by_split
 
 
@@ -29,7 +30,52 @@ class TokenSource(PatternSource):
         """Returns the length of a split's examples, if they are rows of one length."""
 
 
-class MegatronDataSource(TokenSource):
+class _PairedSource(TokenSource):
+    """A source whose files each have an index beside them. Its patterns name the former.
+
+    Attributes:
+      _ENDINGS: That of a file of tokens, and that of its index.
+      _FORMAT: What states and caches call the format.
+    """
+
+    _ENDINGS: tuple[str, str]
+    _FORMAT: str
+
+    @abc.abstractmethod
+    def _index(self, pairs: Sequence[tuple[File, File]]) -> TokenIndex:
+        """Reads the header or the last entry of each index."""
+
+    def _pairs(self, split: str) -> list[tuple[File, File]]:
+        data = self._files(split)
+        ending, index_ending = self._ENDINGS
+        patterns = [each.removesuffix(ending) + index_ending for each in self._patterns[split]]
+        return indexed_files.paired(data, require(patterns), self._ENDINGS)
+
+    def _id_type(self, split: str) -> np.dtype:
+        pairs = self._pairs(split)
+        first_filled = next((pair for pair in pairs if pair[0].size), pairs[0])
+        return self._index([first_filled]).files[0].dtype
+
+    def _row_length(self, split: str) -> int | None:
+        return indexed_files.row_length(self._index(self._pairs(split)[:1]))
+
+    def _list(self, split: str) -> Listing:
+        pairs = self._pairs(split)
+        index = self._index(pairs)
+        return Listing(
+            token_arrays.SPEC,
+            indexed_files.chunks(index),
+            [file for pair in pairs for file in pair],
+            self._FORMAT,
+            stored=_counts_of(index),
+        )
+
+
+def _counts_of(index: TokenIndex) -> StoredCounts:
+    return StoredCounts(index.rows, sum(file.tokens for file in index.files), index=index)
+
+
+class MegatronDataSource(_PairedSource):
     """Reads Megatron's `.bin` and `.idx` pairs. Each document is an example, as int32 `targets`.
 
     No id is stripped as padding. Most such files end each document with EOS already. If an index
@@ -40,6 +86,9 @@ class MegatronDataSource(TokenSource):
       caching_permitted: Whether tasks over this source may be cached.
     """
 
+    _ENDINGS = megatron.ENDINGS
+    _FORMAT = "megatron"
+
     def __init__(
         self, split_to_prefix: Mapping[str, Patterns] | Patterns, *, caching_permitted: bool = True
     ):
@@ -47,44 +96,43 @@ class MegatronDataSource(TokenSource):
         for patterns in self._patterns.values():
             patterns[:] = [re.sub(r"(\.(bin|idx))?\Z", ".bin", each, count=1) for each in patterns]
 
-    def _indices(self, split: str) -> dict[File, File]:
-        """Returns the index of each `.bin` file."""
-        data = self._files(split)
-        listed = require([f"{pattern[:-4]}.idx" for pattern in self._patterns[split]])
-        indices = {file.path[:-4]: file for file in listed}
-        for prefix in sorted(indices.keys() ^ {file.path[:-4] for file in data}):
-            raise TextmixError(
-                f"{prefix} needs both a .bin and an .idx file. Copy the missing one."
-            )
-        return {file: indices[file.path[:-4]] for file in data}
+    def _index(self, pairs: Sequence[tuple[File, File]]) -> TokenIndex:
+        index = megatron.MegatronIndex(pairs)
+        index.check_ends()
+        return index
 
-    def _first_pair(self, split: str) -> megatron.Pair:
-        data, index = next(iter(self._indices(split).items()))
-        return megatron.Pair.open(index, data)
 
-    def _id_type(self, split: str) -> np.dtype:
-        return self._first_pair(split).dtype
+class DatatroveDataSource(_PairedSource):
+    """Reads the `.ds` files of datatrove and nanotron. Each document is an example, as `targets`.
 
-    def _row_length(self, split: str) -> int | None:
-        return self._first_pair(split).row_length()
+    The `.ds.index` beside each file says where its documents end, and how wide its ids are. No id
+    is stripped as padding. A `.ds.loss` file is not read.
 
-    def _list(self, split: str) -> Listing:
-        indices = self._indices(split)
-        data = list(indices)
-        pairs = map_requests(
-            lambda file: megatron.Pair.open(indices[file], file), data, [file.path for file in data]
-        )
-        size = token_arrays.chunk_bytes(data)
-        chunks = [chunk for pair in pairs for chunk in pair.chunks(size)]
-        found = [file for pair in pairs for file in (pair.data, pair.index)]
-        return Listing(token_arrays.SPEC, chunks, found, "megatron")
+    Args:
+      files: For each split, a folder, a pattern or a list of them. Without a dict, those of
+        `train`. A folder stands for all the `.ds` files in and below it.
+      caching_permitted: Whether tasks over this source may be cached.
+    """
+
+    _ENDINGS = datatrove.ENDINGS
+    _FORMAT = "datatrove"
+
+    def __init__(self, files: Mapping[str, Patterns] | Patterns, *, caching_permitted: bool = True):
+        super().__init__(by_split(files), None, caching_permitted)
+        for patterns in self._patterns.values():
+            patterns[:] = map(datatrove.data_pattern, patterns)
+
+    def _index(self, pairs: Sequence[tuple[File, File]]) -> TokenIndex:
+        datatrove.warn_of_loss_mask(pairs[0][0])
+        return datatrove.DatatroveIndex(pairs)
 
 
 class TokenArrayDataSource(TokenSource):
     """Reads flat `.npy` or raw files of ids, cut into examples with int32 `targets`.
 
     No id is dropped or stripped as padding, so a file's last example may be unfinished. The header
-    of llm.c's files is passed over, and gives their type.
+    of llm.c's files is passed over, and gives their type. A document's id is its file and the
+    offset of its first token, as in `part.npy@8120`.
 
     Args:
       files: For each split, a path, a pattern or a list of them. Without a dict, those of `train`.
@@ -155,11 +203,9 @@ class TokenArrayDataSource(TokenSource):
             return 2, "llm.c's header is no longer read as ids"
         return super()._revision(split)
 
-    def _chunks(self, array: TokenArray, size: int) -> list[ChunkReader]:
-        if self._separator:
-            return array.chunks_by_separator(self._separator, size)
+    def _row_length_of(self, array: TokenArray) -> int:
         if length := self._length or array.width:
-            return array.chunks_of_length(length, size)
+            return length
         raise TextmixError(
             f"Say where to cut the ids of {array.file.path}: pass eos_id or length. If the "
             "separator comes before each document, pass it as bos_id."
@@ -177,10 +223,21 @@ class TokenArrayDataSource(TokenSource):
 
     def _list(self, split: str) -> Listing:
         listed = self._files(split)
-        arrays = map_requests(self._open, listed, [file.path for file in listed])
-        size = token_arrays.chunk_bytes(listed)
-        chunks = [chunk for array in arrays for chunk in self._chunks(array, size)]
-        return Listing(token_arrays.SPEC, chunks, listed, self._options(arrays))
+        arrays = ranges.map_files(self._open, listed, is_remote(listed[0].path))
+        if separator := self._separator:
+            for array in arrays:
+                array.check_can_hold(separator)
+            chunks = token_arrays.chunks_by_separator(arrays, separator)
+            stored = StoredCounts(tokens=sum(array.count for array in arrays))
+        else:
+            lengths = list(map(self._row_length_of, arrays))
+            chunks = token_arrays.chunks_of_length(arrays, lengths)
+            stored = _counts_of(token_arrays.RowIndex(arrays, lengths))
+
+        identity = self._options(arrays)
+        # A cache whose documents are numbered is not extended, but built again with offsets.
+        options = f"{identity}, named by offsets"
+        return Listing(token_arrays.SPEC, chunks, listed, identity, options=options, stored=stored)
 
 
 def _integer_type(dtype: Any) -> np.dtype:

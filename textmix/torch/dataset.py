@@ -1,6 +1,7 @@
 """A `Loader` as a PyTorch dataset, with a state that suits PyTorch's checkpoints."""
 
 import json
+import re
 import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -25,6 +26,8 @@ _NOT_PREPARED = (
 )
 _COMMON_KEY = "loader"
 _SHARD_PREFIX = "shard_"
+_SHARD_KEY = re.compile(rf"{_SHARD_PREFIX}\d+_of_\d+")
+_CHECKPOINT_LOADER = "torch.distributed.checkpoint.state_dict_loader"
 
 
 def as_tensors(value: Any) -> Any:
@@ -42,6 +45,19 @@ def _is_read_by_accelerate() -> bool:
     """`prepare` leaves no mark on a dataset, so only the callers can show it."""
     callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
     return "accelerate.data_loader" in callers
+
+
+def _is_loading_whole_run() -> bool:
+    """Says whether `dcp.load` is the caller, and has a checkpoint with no key of a single rank.
+
+    It asks for the keys to load before it shows the checkpoint, so only its own frame can tell.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        is_load = frame.f_globals.get("__name__") == _CHECKPOINT_LOADER
+        if is_load and (reader := frame.f_locals.get("storage_reader")):
+            names = [key.rpartition(".")[2] for key in reader.read_metadata().state_dict_metadata]
+            return _COMMON_KEY in names and not any(map(_SHARD_KEY.fullmatch, names))
+    return False
 
 
 def _loader_states(state_dict: Any) -> list[Any]:
@@ -129,6 +145,9 @@ class Dataset(torch.utils.data.IterableDataset):
         state = self.loader.get_state()
         is_made_whole = self.loader.starts_with_all_lanes
         is_whole = len(state["lanes"]) == state["settings"]["lanes"]
+
+        if not is_made_whole and _is_loading_whole_run():  # That run began with other lanes.
+            return {_COMMON_KEY: json.dumps(state), "finished": self._is_finished}
 
         keys = []
         if is_made_whole:

@@ -2,10 +2,12 @@
 
 A failure of a restored run or of a cache is a break for users: mend the code. So is one of a new
 run, unless a default was changed on purpose. Then state the released value in the run's options.
-If no option gives it, replace the run's line in the section `new` of `digests.json`.
+If no option gives it, add a fixture that does, or replace the run's line in the section `new` of
+`digests.json`.
 """
 
 import re
+import types
 
 import pytest
 import tensorflow as tf
@@ -13,8 +15,10 @@ import tensorflow as tf
 import textmix
 from tests.released.format3 import data, playing, runs, tasks
 from tests.released.test_released import assert_holds, skip_without_extras
-from textmix.compiler import default_bos
+from textmix.compiler import default_bos, trees
 from textmix.core.streams import STATE_VERSION
+from textmix.engine.engine import Engine
+from textmix.migrations import orders
 
 # One or two of each kind, among those that take a small part of a second.
 QUICK = re.compile(
@@ -33,6 +37,11 @@ QUICK = re.compile(
     re.VERBOSE,
 )
 
+# Token files, caches that are read in windows, and runs with many lanes.
+WIDER = re.compile(
+    r"megatron|raw_|token_files|window|210mb|seeded_step|_(32|64)_lanes|_of_(80|512)"
+)
+
 
 def marked(names):
     return [
@@ -45,6 +54,18 @@ def marked(names):
 def released_bos(monkeypatch):
     """Gives a new run the release's default BOS. A restored run must keep that by itself."""
     monkeypatch.setattr(default_bos, "FIRST_FORMAT", STATE_VERSION + 1)
+
+
+@pytest.fixture
+def released_orders(name, monkeypatch):
+    """Gives a new run the release's orders, where today's are wider."""
+
+    def choose(is_indexed, reads_fields, **facts):
+        return orders.implied(3, is_cached="cache" in name, **facts)
+
+    if WIDER.search(name):
+        monkeypatch.setattr(trees, "defaults", types.SimpleNamespace(choose=choose))
+        monkeypatch.setattr(Engine, "is_indexed", "token_files" in name or Engine.is_indexed)
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +82,7 @@ def test_a_restored_run_gives_the_released_batches(name, released_store):
 
 
 @pytest.mark.parametrize("name", marked(playing.pinned_among("new", runs.RUNS)))
-def test_a_new_run_gives_the_released_batches(name, released_store, released_bos):
+def test_a_new_run_gives_the_released_batches(name, released_store, released_bos, released_orders):
     assert playing.from_the_start(runs.RUNS[name], released_store) == playing.pinned("new", name)
 
 
@@ -72,7 +93,9 @@ def test_a_state_of_an_earlier_format_goes_on_as_in_the_release(name, released_s
 
 
 @pytest.mark.parametrize("name", marked(runs.DATASETS))
-def test_a_new_dataset_gives_the_released_elements(name, released_store, released_bos):
+def test_a_new_dataset_gives_the_released_elements(
+    name, released_store, released_bos, released_orders
+):
     dataset = runs.DATASETS[name]
     outcome = playing.taken(dataset.iterator(released_store), dataset.step + dataset.count)
     assert outcome == playing.pinned("new", name)

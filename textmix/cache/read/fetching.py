@@ -91,6 +91,7 @@ class CachedRows(IndexedSplit):
         self.id_field = id_field
         self.subset = subset
         self.shards = _SharedShards(folder, split)
+        self.is_remote = self.shards.is_remote
         self.schema = Schema(specs.from_json(split.spec))
         self.read_spec = self.schema.spec
         self.has_ids = documents.has_ids(split, id_field)
@@ -106,6 +107,11 @@ class CachedRows(IndexedSplit):
     @property
     def total_bytes(self) -> int:
         return self.split.bytes
+
+    @property
+    def reads_fields(self) -> bool:
+        types = shards.column_types(specs.empty(self.read_spec).type)
+        return not all(map(layout.is_token_type, types.values()))
 
     def projected(self, projection: Projection, keeps_neighbours: bool = False) -> CachedRows:
         spec = self.schema.spec

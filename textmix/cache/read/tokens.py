@@ -105,17 +105,6 @@ def _first_outside(
     return -1
 
 
-@compiled
-def _copy(addresses: np.ndarray, edges: np.ndarray, token: np.ndarray, out: np.ndarray) -> None:
-    """Lays rows end to end, and converts their tokens from the type of `token` to that of `out`."""
-    for index in range(len(addresses)):
-        length = edges[index + 1] - edges[index]
-        tokens = numba.carray(pointer(addresses[index]), length, token.dtype)
-        target = np.uint64(edges[index])
-        for step in range(np.uint64(length)):  # Unsigned indices let the loop vectorize.
-            out[target + step] = tokens[step]
-
-
 def joined(
     parts: Sequence[tuple[np.ndarray, Located]], lengths: Callable[[], np.ndarray]
 ) -> Located:
@@ -128,20 +117,10 @@ def joined(
         addresses[chosen] = located.addresses
         owners.append(located.owners)
         if located.dtype != dtype:
-            copy, edges = _copied(located, lengths()[chosen], dtype)
+            copy, edges = located.copied(lengths()[chosen], dtype)
             addresses[chosen] = _address(copy) + edges[:-1] * dtype.itemsize
             owners.append(copy)
     return Located(addresses, dtype, owners)
-
-
-def _copied(
-    located: Located, lengths: np.ndarray, dtype: np.dtype
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns some rows end to end, and where each starts."""
-    edges = columns.offsets_of(lengths)
-    copy = np.empty(edges[-1], dtype)
-    _copy(located.addresses, edges, np.empty(0, located.dtype), copy)
-    return copy, edges
 
 
 class CachedTokens:
@@ -245,7 +224,7 @@ class CachedTokens:
     def column(self, key: str, places: np.ndarray) -> pa.Array:
         """Returns a copy of some examples' tokens, in the type that the steps gave them."""
         located, lengths = self._located(key, np.array(places, np.int64))
-        return columns.rows(_copied(located, lengths, self._full_type(key))[0], lengths)
+        return columns.rows(located.copied(lengths, self._full_type(key))[0], lengths)
 
     def id_range(self, key: str) -> tuple[int, int] | None:
         if key not in self._id_ranges:
