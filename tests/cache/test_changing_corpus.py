@@ -437,12 +437,11 @@ MAPPINGS = st.tuples(
 ).map(lambda drawn: {n: (3 * drawn[1][n // 3] + n % 3 + drawn[2]) % 12 for n in drawn[0]})
 
 
-@given(MAPPINGS, MAPPINGS, MAPPINGS)
-def test_row_maps_are_like_dicts(first, second, third):
+@given(MAPPINGS, MAPPINGS)
+def test_row_maps_are_like_dicts(first, second):
     assert as_dict(row_map(first)) == first
     assert as_dict(row_map(first).inverse) == {row: number for number, row in first.items()}
     composed = {number: second[row] for number, row in first.items() if row in second}
     assert as_dict(row_map(first).then(row_map(second))) == composed
-    taken = {*second.values(), *third.values()}
-    left = {number: row for number, row in first.items() if row not in taken}
-    assert as_dict(row_map(first).without([row_map(second), row_map(third)])) == left
+    left = {number: row for number, row in first.items() if row not in second.values()}
+    assert as_dict(row_map(first).without(row_map(second))) == left

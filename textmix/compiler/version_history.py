@@ -64,6 +64,7 @@ class History:
         self.newest = len(self.versions) - 1
         self.added = functools.cache(self._added)
         self._given = functools.cache(self._serials_given)
+        self._covered = functools.cache(self._serials_covered)
         self.to_newest = functools.cache(self._to_newest)
         self._numbering = functools.cache(self._numbered)
 
@@ -86,11 +87,15 @@ class History:
         """Returns the rows of a version that the epoch of `base` gives, and their numbers."""
         serials = self._numbering(base, version).serials
         if base < version <= self.nested:
-            added = self.added(version)
-            serials = RowMap(added.targets, added.lengths, added.targets).then(serials)
+            serials = self.added(version).onto_itself().then(serials)
         if version == base:
             return serials
-        return serials.without([self._given(base, earlier) for earlier in range(base, version)])
+        return serials.without(self._covered(base, version - 1))
+
+    def _serials_covered(self, base: int, version: int) -> RowMap:
+        """Returns the numbers that the epoch of `base` has up to a version. Each maps to itself."""
+        given = self._given(base, version).onto_itself()
+        return given if version == base else RowMap.union([self._covered(base, version - 1), given])
 
     def _added(self, version: int) -> RowMap:
         """Returns the rows of a version that no earlier one has brought into its epoch."""

@@ -79,26 +79,25 @@ class RowMap:
         """Says for each row whether some number goes there."""
         return self.inverse.rows(rows) != NOWHERE
 
-    def _cut_at_edges_of(self, others: Sequence[RowMap]) -> RowMap:
+    def onto_itself(self) -> RowMap:
+        """Returns the map that keeps each of this one's targets as it is."""
+        return RowMap.of(self.targets, self.lengths, self.targets)
+
+    def _cut_at_edges_of(self, other: RowMap) -> RowMap:
         """Returns the same map, cut where a range of another starts or ends among its targets."""
-        inverse = self.inverse
-        firsts = np.concatenate([each.starts for each in (inverse, *others)])
-        lengths = np.concatenate([each.lengths for each in (inverse, *others)])
-        cuts = np.unique(np.append(firsts, firsts + lengths))
-        starts = inverse.rows(cuts[:-1])
+        firsts = np.append(self.targets, other.starts)
+        cuts = np.unique(np.append(firsts, firsts + np.append(self.lengths, other.lengths)))
+        starts = self.inverse.rows(cuts[:-1])
         is_own = starts != NOWHERE
         return RowMap(starts[is_own], np.diff(cuts)[is_own], cuts[:-1][is_own])
 
     def then(self, other: RowMap) -> RowMap:
         """Returns what applies this map and then another."""
-        cut = self._cut_at_edges_of([other])
+        cut = self._cut_at_edges_of(other)
         targets = other.rows(cut.targets)
         return RowMap.of(cut.starts, cut.lengths * (targets != NOWHERE), targets)
 
-    def without(self, others: Sequence[RowMap]) -> RowMap:
-        """Returns the part of this map whose targets none of some others has."""
-        cut = self._cut_at_edges_of([other.inverse for other in others])
-        is_kept = np.ones(len(cut.starts), bool)
-        for other in others:
-            is_kept &= ~other.holds(cut.targets)
-        return RowMap.of(cut.starts, cut.lengths * is_kept, cut.targets)
+    def without(self, other: RowMap) -> RowMap:
+        """Returns the part of this map whose targets another lacks."""
+        cut = self._cut_at_edges_of(other.inverse)
+        return RowMap.of(cut.starts, cut.lengths * ~other.holds(cut.targets), cut.targets)

@@ -203,8 +203,9 @@ def open_split(
       judge: Whether to call the result's `judge`. Without that, only the manifest is read.
     """
     folder, allow_stale = require_folder(task)
-    cache = manifest.read(folder) if _is_ours(folder) else None
-    if version is not None and (cache is None or cache.version != version):
+    if version is None:
+        cache = manifest.read(folder) if _is_ours(folder) else None
+    else:
         cache = versions.named(folder, version)
         if cache is None:
             raise MissingVersion(
