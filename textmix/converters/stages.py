@@ -32,7 +32,8 @@ def _row_stage(layout: RowLayout) -> RowTransform:
     def wrap(opener: Opener, share: float) -> Opener:
         leaf = PlanLeaf("examples", "examples", lambda lane: Plan(opener, layout.examples))
         engine = Engine.of_one_leaf(leaf, layout)
-        return nested_states.accepting(functools.partial(engine.stream, WHOLE, share), engine)
+        rows = functools.partial(engine.stream, WHOLE, share, None)
+        return nested_states.accepting(rows, engine)
 
     return RowTransform("pack" if layout.packing else "pad", layout.schema, wrap, layout)
 
