@@ -2,19 +2,21 @@
 
 import collections
 import gzip
+import itertools
 import json
 import pathlib
 import shutil
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
 import textmix
 from tests.cache.test_versions import loader_of, restored, texts
 from tests.fixtures import formats
-from tests.helpers import text_task
+from tests.helpers import BYTES, text_task
 from textmix import Mixture, TextmixError, cache_task, preprocessors
 from textmix.cache.format import contents, versions
 from textmix.cache.format.row_maps import NOWHERE, RowMap
@@ -83,9 +85,13 @@ def corpus(tmp_path):
     return Corpus(tmp_path)
 
 
-@pytest.fixture(params=["indexed", "streamed"])
+@pytest.fixture(params=["indexed", "streamed", "remote"])
 def any_corpus(request, tmp_path):
-    return Corpus(tmp_path, [] if request.param == "indexed" else [preprocessors.map_python(dict)])
+    corpus = Corpus(tmp_path, [preprocessors.map_python(dict)] * (request.param == "streamed"))
+    if request.param == "remote":
+        corpus.cache = f"memory://{tmp_path}/cache"
+        textmix.set_global_cache_dirs([corpus.cache])
+    return corpus
 
 
 def test_a_deleted_file_leaves_at_once_and_is_counted(any_corpus, caplog):
@@ -420,6 +426,35 @@ def test_a_build_brings_the_ids_of_a_renamed_file_up_to_date(corpus):
     versions.prune(str(corpus.cache / "t"))
     with pytest.raises(TextmixError, match=r"lacks the version|other names"):
         corpus.restart()
+
+
+def test_a_checkpoint_of_a_dataset_keeps_its_version_and_refuses_other_data(corpus):
+    def iterator(path=None, **options):
+        elements = iter(textmix.get_dataset(corpus.task, shuffle=True, **options))
+        if path:
+            tf.train.Checkpoint(data=elements).read(path)
+        return elements
+
+    def decoded(elements):
+        return [BYTES.decode(example["targets"].numpy()) for example in elements]
+
+    lines = corpus.write("a", lines_of("a", 2000))
+    corpus.build()
+    before = {}
+    paths = {}
+    for use_cached in (True, False):
+        elements = iterator(use_cached=use_cached)
+        before[use_cached] = decoded(itertools.islice(elements, 10))
+        checkpoint = tf.train.Checkpoint(data=elements)
+        paths[use_cached] = checkpoint.write(str(corpus.folder / f"checkpoint-{use_cached}"))
+
+    with pytest.raises(tf.errors.OpError, match="number of shards was 1 and is now 2"):
+        decoded(iterator(paths[True], use_cached=True, shard_info=textmix.ShardInfo(0, 2)))
+    corpus.write("0", lines_of("n", 50))
+    corpus.build()
+    assert sorted(before[True] + decoded(iterator(paths[True], use_cached=True))) == sorted(lines)
+    with pytest.raises(tf.errors.OpError, match=r"t was 1 file.* and is now 2 file"):
+        decoded(iterator(paths[False]))
 
 
 def row_map(pairs):

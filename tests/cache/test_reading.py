@@ -289,16 +289,19 @@ def test_places_are_right_when_jobs_start_inside_a_file(tmp_path, cache, monkeyp
         assert texts == [f"line {each.line}" for each in segments] and len(texts) == 400
 
 
-@pytest.mark.parametrize(("value", "warns"), [(12345.67, True), (12345, False)])
-def test_a_format_1_cache_that_may_hold_rounded_numbers_says_so(cache, caplog, value, warns):
-    source = textmix.InMemoryDataSource({"train": [{"a": value}]})
+@pytest.mark.parametrize(("value", "is_stale"), [(12345.67, True), (12345, False)])
+def test_a_format_1_cache_that_holds_rounded_numbers_is_stale(cache, value, is_stale):
+    source = textmix.InMemoryDataSource({"train": [{"a": value, "unused": 0.5}]})
     steps = [preprocessors.template(targets="{a}"), preprocessors.tokenize, *MARK]
     task = textmix.Task("t", source, {"targets": textmix.Feature(textmix.ByteVocabulary())}, steps)
     cache_task(task, cache)
     path = cache / "t/manifest.json"
     path.write_text(path.read_text().replace('"format_version": 3', '"format_version": 1'))
-    get_dataset(task, use_cached=True)
-    assert ("textmix cache --overwrite" in caplog.text) == warns
+    if is_stale:
+        with pytest.raises(TextmixError, match="stale: a template has rounded 'a'"):
+            get_dataset(task, use_cached=True)
+    cache_task(task, cache)
+    assert ('"format_version": 3' in path.read_text()) == is_stale
 
 
 def test_a_python_step_after_the_mark_finds_its_types_on_a_host_with_no_example(cache):

@@ -49,7 +49,7 @@ class Run:
         self.excluded = {}  # From each id to the step at which it was excluded.
         self.batches = []
         self.skipped = []
-        self.versions = []  # Of "a": the step and the epoch in which each joined, and its documents.
+        self.versions = []  # Of "a": the step and the epoch of each join, and the documents.
         self.saved = [], [], []
         self.is_pruned = False
         self.loaders = []

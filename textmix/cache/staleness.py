@@ -1,5 +1,7 @@
 """Judges whether a cache still holds what its task would give."""
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from absl import logging
@@ -8,10 +10,12 @@ from textmix import files, fingerprints
 from textmix.cache import file_dependencies, file_names, identity
 from textmix.cache.format import ledger
 from textmix.cache.format.manifest import Manifest
-from textmix.core.steps import describe
-from textmix.definitions import TaskDefinition
+from textmix.core import projection, specs
+from textmix.core.steps import Step, describe
+from textmix.definitions import TaskDefinition, source_pipeline
 
 _FILES_CHANGED = "the source files changed"
+_TEMPLATES = ("template", "preprocess_tensorflow_examples")
 
 
 def _some(names: Sequence[str], what: str) -> list[str]:
@@ -70,6 +74,32 @@ def _source_corrections(task: TaskDefinition, cache: Manifest, split: str) -> li
     return []
 
 
+def _floats_read(step: Step, spec: specs.Spec) -> list[str]:
+    paths = projection.paths(spec, step.use.reads if step.use else ())
+    leaves = {path: functools.reduce(operator.getitem, path, spec) for path in sorted(paths)}
+    return [
+        ".".join(path)
+        for path, leaf in leaves.items()
+        if specs.is_leaf(leaf) and leaf.dtype.name.startswith("float")
+    ]
+
+
+def rounded_numbers(task: TaskDefinition, cache: Manifest, split: str) -> list[str]:
+    """Says which float a template has cut to 6 digits, as it did in a cache of format 1."""
+    has_template = any(name in _TEMPLATES for name, _ in cache.fingerprint["steps"])
+    if cache.format_version > 1 or not has_template:
+        return []
+
+    start = source_pipeline(task, split)
+    spec = start.schema.spec
+    for preprocessor, transforms, schema in start.apply(task._steps(True, None)).recorded:
+        for step in transforms or () if preprocessor.name in _TEMPLATES else ():
+            if isinstance(step, Step) and (fields := _floats_read(step, spec)):
+                return [f"a template has rounded {fields[0]!r} to 6 digits, as in 1.25e+06"]
+        spec = schema.spec
+    return []
+
+
 def step_changes(task: TaskDefinition, cache: Manifest) -> list[str]:
     """Says how the steps and features differ from those that were cached."""
     with identity.rules_of(cache.fingerprint, task):
@@ -85,6 +115,7 @@ def input_changes(task: TaskDefinition, folder: str, cache: Manifest, split: str
         problems += _source_corrections(task, cache, split)
         with fingerprints.using_rules(rules):
             problems += _source_changes(task, folder, cache, split)
+        problems += rounded_numbers(task, cache, split)
     except Exception as error:  # A user's source may fail in any way.
         message = "Task %r: cannot check that its cache is fresh, as its source is unreachable: %s"
         logging.warning(message, task.name, describe(error))

@@ -138,6 +138,10 @@ class HostResources:
     def exclusions(self, task: TaskDefinition) -> Exclusions:
         return self._once(self._exclusions, task._list_owner, task._exclusions)
 
+    @property
+    def compiled_tasks(self) -> list[CompiledTask]:
+        return list(self._compiled.values())
+
     def stage_rates(
         self, mixture: MixtureDefinition, split: str, use_cached: bool, units: Units
     ) -> StageRates:

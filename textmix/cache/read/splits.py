@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import glob
 import importlib
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,17 +17,12 @@ from textmix.cache.format import integrity, manifest, versions
 from textmix.cache.format.row_maps import RowMap
 from textmix.cache.read import fetching
 from textmix.cache.read.stored_split import StoredSplit
-from textmix.core import once, specs
+from textmix.core import once
 from textmix.core.errors import TextmixError, choices, task_label
 from textmix.definitions import Provider, TaskDefinition
 from textmix.order import format1, windows
 from textmix.readers.splits import OpenSplit
 
-_TEMPLATES = ("template", "preprocess_tensorflow_examples")
-_ROUNDED = (
-    "%sthe cache in %s is from a version whose templates rounded floats to 6 digits, as in "
-    "1.25e+06. If a template of this task names a float, run `textmix cache --overwrite`."
-)
 _FILES_WAIT = "%sits size is that of version %s of its cache. Files wait for `textmix cache`: %s."
 
 
@@ -171,25 +165,13 @@ class CachedSplit(StoredSplit):
             )
         if faults := integrity.size_faults(self.folder, manifest.files_of(self.split.shards)):
             raise TextmixError(f"{label}{faults[0]} Cache the task again.")
-        if self.cache.format_version == 1 and _may_hold_rounded_numbers(task, self):
-            logging.warning(_ROUNDED, label, self.folder)
+        if self.cache.format_version == 1 and not source:
+            with contextlib.suppress(TextmixError, OSError):  # The source may be gone.
+                for problem in staleness.rounded_numbers(task, self.cache, self.name):
+                    logging.warning("%sin the cache in %s, %s.", label, self.folder, problem)
 
     def open(self, task: TaskDefinition) -> OpenSplit:
         return fetching.CachedRows(self.folder, self.name, self.split, task.id_field, self.only)
-
-
-def _may_hold_rounded_numbers(task: TaskDefinition, cached: CachedSplit) -> bool:
-    """Returns whether a template, which used to keep six digits, may have been given a float."""
-    if not any(name in _TEMPLATES for name, _ in cached.cache.fingerprint["steps"]):
-        return False
-    try:
-        listing = task.source._listing(cached.name)
-    except Exception:  # Without the source, it cannot be ruled out.
-        return True
-    if listing is None:
-        return True
-    every_spec = [cached.split.spec, specs.to_json(listing.spec)]
-    return re.search(r"float\d\d", repr(every_spec)) is not None
 
 
 def open_split(
