@@ -88,6 +88,15 @@ def test_one_lane_of_256_reads_one_of_256_compressed_files(tmp_path, fetched):
     assert len(fetched) == 1 and fetched.total() < 1.3 * share
 
 
+def test_lanes_that_share_a_file_of_long_documents_all_get_some(tmp_path, large):
+    """Each chunk of the unpacked file has fewer documents than there are lanes."""
+    each = task(write(tmp_path / "d", labelled(1, 300, 20_000)))
+    options = {"batch_size": 32, "num_epochs": 1, "lanes": 32, "length": 8}
+    batches = list(make(each, False, **options))
+    counts = sum(batch["decoder_loss_weights"][:, 0] for batch in batches)
+    assert counts.sum() == 300 and counts.min() > 0
+
+
 def test_each_of_256_lanes_is_dealt_about_4_of_1024_files():
     sizes = np.random.default_rng(0).integers(900, 1100, 1024)
     deal = dealing.Deal(sizes, 256, seed=5)

@@ -15,9 +15,10 @@ from textmix.core import providers
 from textmix.core.errors import EmptyStreamError, TextmixError
 from textmix.core.shards import WHOLE, ShardInfo
 from textmix.core.steps import Step, StreamTransform
-from textmix.core.streams import Opener, State, Stream
+from textmix.core.streams import STATE_VERSION, Opener, State, Stream
 from textmix.engine.leaves import Leaf
 from textmix.fingerprints.tasks import Fingerprints
+from textmix.migrations import orders as released_orders
 from textmix.order.orders import LaneOrder, Order
 from textmix.readers import document_ids
 from textmix.readers.budgets import Budget
@@ -141,6 +142,8 @@ class TaskLeaf(Leaf):
     def _whole_task(self, lane: ShardInfo) -> TaskLeaf:
         """Returns what a lane repeats if it gets no example."""
         order = self.order.reseeded(lane.index, "whole")
+        if order.since_format < STATE_VERSION:
+            order = released_orders.on_one_lane(order)
         return dataclasses.replace(self, data=self.data._replace(shard=WHOLE), order=order)
 
     def _may_repeat_whole_task(self, lane: ShardInfo) -> bool:

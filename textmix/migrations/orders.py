@@ -40,3 +40,18 @@ def implied(
         digest_bytes=int((16 << 20) * share / lanes),
         since_format=since_format,
     )
+
+
+def on_one_lane(order: Order) -> Order:
+    """Returns the sizes with which a lane repeated a whole task, if it was dealt none of it."""
+    return implied(
+        order.since_format,
+        seed=order.seed,
+        shuffle=order.shuffle,
+        is_finite=order.is_finite,
+        is_seed_shared=order.is_seed_shared,
+        is_cached=order.kind == "windows",
+        lanes=1,
+        share=order.share,
+        buffer=order.buffer,
+    )

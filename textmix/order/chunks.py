@@ -1,6 +1,7 @@
 """The order of a streamed split: which parts of its chunks a lane reads in each epoch, and when."""
 
 import abc
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -176,4 +177,14 @@ class DealtChunks(TableOrder):
         self._deal = deal_for(lane.lanes, lane.deal_seed)
 
     def _own_parts(self, epoch: int) -> list[Part]:
-        return self._deal.parts(self._lane.shard.index, epoch)
+        parts = self._deal.parts(self._lane.shard.index, epoch)
+        if self._lane.order.cut == "coarse" or self._table.is_small:
+            return parts
+        return [self._with_another_stripe(part, epoch) for part in parts]
+
+    def _with_another_stripe(self, part: Part, epoch: int) -> Part:
+        """Turns the stripes of a shared chunk. In one with few records, the last are empty."""
+        if part.stripes == 1:
+            return part
+        turn = seeds.derive(self._lane.deal_seed, "stripes", epoch, part.chunk)
+        return dataclasses.replace(part, stripe=(part.stripe + turn) % part.stripes)

@@ -147,3 +147,9 @@ class OwnedRows(RowOrder):
                 rows = self._starts[group[owners]] + (chosen - edges[owners]) * self._stride
                 yield Draw(rows, first + stop, due=rows[:0])
             first += size
+
+
+def instead_of(lane: LaneOrder) -> LaneOrder:
+    """Returns the order that format 1 had where today's is another."""
+    order = dataclasses.replace(lane.order, kind="format 1", since_format=1)
+    return dataclasses.replace(lane, order=order)

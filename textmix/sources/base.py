@@ -15,9 +15,7 @@ from textmix.core.functions import parameters
 from textmix.core.lazy import tf
 from textmix.core.shards import WHOLE, ShardInfo
 from textmix.formats import holdout
-from textmix.order import defaults
-from textmix.readers import epochs
-from textmix.readers.budgets import Budget
+from textmix.readers import source_passes
 from textmix.readers.chunks import Listing
 from textmix.readers.splits import OpenSplit, refuse_fieldless
 from textmix.sources import names
@@ -223,8 +221,7 @@ class EngineSource(DataSource):
         shard = shard_info or WHOLE
         opened = self._open_own_split(split, None, shard)
         refuse_fieldless(opened)
-        lane = defaults.of_a_source(shuffle, seeds.or_random(seed), shard)
-        plan = epochs.repeated(opened.epochs(lane, Budget()))
+        plan = source_passes.plan(opened.epochs, shuffle, seeds.or_random(seed), shard)
         if self._gives_ids:
             plan = dataclasses.replace(plan, schema=plan.schema.of_stored_ids(["targets"]))
         return tfdata.bridge.as_dataset(plan)

@@ -1,9 +1,10 @@
 """Finds, prepares and reads TensorFlow Datasets, building nothing until asked."""
 
 import dataclasses
+import functools
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -15,13 +16,12 @@ from textmix.core import seeds
 from textmix.core.errors import TextmixError, choices
 from textmix.core.shards import WHOLE, ShardInfo
 from textmix.files import PathLike
-from textmix.order import defaults
 from textmix.order.orders import LaneOrder
-from textmix.readers import epochs
+from textmix.readers import source_passes
 from textmix.readers.budgets import Budget
 from textmix.readers.chunked import ListedChunks
 from textmix.readers.chunks import Listing
-from textmix.readers.splits import OpenSplit
+from textmix.readers.splits import Epochs, OpenSplit
 from textmix.runtime import settings
 from textmix.tfdata import bridge, tf_dataset, tfds_files
 
@@ -241,11 +241,11 @@ class LazyTfdsLoader:
     ) -> tf.data.Dataset:
         """Returns the examples of a split, or of one of its even shards."""
         split = split or "train"
+        listing = self._listing(split)
+        epochs_of = _listed_epochs(split, listing) if listing else self._dataset_split(split).epochs
         seed = seeds.or_random(seed)
-        lane = defaults.one_pass(shuffle=shuffle_files, seed=seed, shard=shard_info or WHOLE)
-        if listing := self._listing(split):
-            return _one_pass(split, listing, lane)
-        return bridge.as_dataset(epochs.repeated(self._dataset_split(split).epochs(lane, Budget())))
+        plan = source_passes.plan(epochs_of, shuffle_files, seed, shard_info or WHOLE)
+        return bridge.as_dataset(plan)
 
     def load_shard(
         self, file_instruction: Any, shuffle_files: bool = False, seed: int | None = None
@@ -254,10 +254,10 @@ class LazyTfdsLoader:
         owners = (name for name in self.tfds_splits or () if file_instruction in self.files(name))
         builder = self._prepared(next(owners, None))
         listing = tfds_files.listing(builder, [file_instruction], self._decoders, self.read_config)
-        lane = defaults.one_pass(shuffle=shuffle_files, seed=seeds.or_random(seed))
-        return _one_pass("", listing, lane)
+        epochs_of = _listed_epochs("", listing)
+        plan = source_passes.plan(epochs_of, shuffle_files, seeds.or_random(seed), WHOLE)
+        return bridge.as_dataset(plan)
 
 
-def _one_pass(split: str, listing: Listing, lane: LaneOrder) -> tf.data.Dataset:
-    lane_epochs = ListedChunks(split, listing).epochs(lane, Budget(), keeps_neighbours=False)
-    return bridge.as_dataset(epochs.repeated(lane_epochs))
+def _listed_epochs(split: str, listing: Listing) -> Callable[[LaneOrder, Budget], Epochs]:
+    return functools.partial(ListedChunks(split, listing).epochs, keeps_neighbours=False)
