@@ -142,6 +142,8 @@ class Run:
         self.batches += global_rows(self.loaders, steps)
 
     def skip(self, steps):
+        if len(self.batches) == len(self.saved[0]):
+            return  # The save may hold this skip already, and then it counts once.
         self.skipped += global_rows(self.loaders, steps)
         self.call("seek", len(self.batches))
         self.call("skip", steps)
