@@ -34,6 +34,7 @@ from textmix.readers.plans import Plan
 from textmix.readers.stores import Located, TokenStore
 from textmix.readers.version_streams import VersionStream
 
+_LEAST_WINDOW_SHARE = 1 / 16  # It decides the order, so a change needs a new kind of order.
 _ROW_BITS = 44
 _BLOCK_ROWS = 1024
 _MAPPED_BLOCK_ROWS = 8192  # Of the places in a local cache, which hold no tokens.
@@ -193,6 +194,21 @@ class VersionedLeaf(Leaf):
         self.joins_documents = newest.joins_documents
         self.follows_documents = history.newest > history.nested and not newest.joins_documents
 
+    def _of_addition(self, order: Order, version: int) -> Order:
+        """Its windows follow the cache's growth, so that many hold little more than one task."""
+        history = self.history
+        share = 1.0
+        if version > history.nested:
+            compared = map(history.numberings.own, history.versions[version - 1 : version + 1])
+            old_rows, new_rows = (numbering.serials.size for numbering in compared)
+            share = max(1 - old_rows / max(new_rows, 1), _LEAST_WINDOW_SHARE)
+        return dataclasses.replace(
+            order,
+            is_finite=True,
+            window_bytes=int(order.window_bytes * share),
+            by_row_bytes=int(order.by_row_bytes * share),
+        )
+
     def _new_leaf(self, part: int, last_epoch: int | None) -> TaskLeaf:
         version = self.history.versions[_version_of(part)]
         order = self._order
@@ -200,7 +216,7 @@ class VersionedLeaf(Leaf):
             order = dataclasses.replace(order.reseeded("version", part), kind="windows")
         if _is_added(part):
             version = version._replace(only=self.history.added(_version_of(part)))
-            order = dataclasses.replace(order, is_finite=True)
+            order = self._of_addition(order, _version_of(part))
         leaf = self._leaf_of(version, order, last_epoch)
 
         label = task_label(leaf.task, leaf.data.split)
