@@ -70,7 +70,7 @@ def web(work: Path) -> dict[str, float]:
         if not block:
             return 0
         reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
-        table = pyarrow.json.read_json(pa.BufferReader(block), reading, _ONLY_TEXT)
+        table = pyarrow.json.open_json(pa.BufferReader(block), reading, _ONLY_TEXT).read_all()
         ids, bounds = tokenizer.encode_batch_flat(table["text"].to_pylist())
         rows = _rows(np.frombuffer(ids, np.int32), np.frombuffer(bounds, np.int64)[1:])
         return rows["decoder_target_tokens"].size
