@@ -1,11 +1,12 @@
 """A released run that gave wrong data goes on with the right data, loses none, and says so."""
 
 import json
+import shutil
 
 import pytest
 
 import textmix
-from tests.released.format3 import corrected
+from tests.released.format3 import corrected, wrong_caches
 from tests.released.format3.corrected import COUNT, tokens_of
 from tests.stored import E
 
@@ -82,3 +83,29 @@ def test_token_files_that_join_a_run_leave_its_first_input(tmp_path):
     second = loader(text, ids)
     second.set_state(first.get_state(), allow_changes=True)
     assert next(second)["decoder_input_tokens"][0, 0] == 0
+
+
+@pytest.fixture
+def released_caches(tmp_path):
+    shutil.unpack_archive(wrong_caches.ARCHIVE, tmp_path, filter="data")
+    textmix.set_global_cache_dirs([tmp_path])
+    return tmp_path
+
+
+def first_example(task, use_cached):
+    options = {"sequence_length": dict.fromkeys(task.output_features, 64), "use_cached": use_cached}
+    (example, *others) = textmix.get_dataset(task, **options).as_numpy_iterator()
+    return {key: example[key].tolist() for key in task.output_features}, len(others)
+
+
+@pytest.mark.parametrize("task", wrong_caches.wrong(), ids=lambda task: task.name)
+def test_a_released_cache_of_wrong_examples_is_stale_and_is_built_again(released_caches, task):
+    with pytest.raises(textmix.TextmixError, match="stale: its steps give other examples"):
+        first_example(task, use_cached=True)
+    textmix.cache_task(task, released_caches)
+    assert first_example(task, use_cached=True) == first_example(task, use_cached=False)
+
+
+@pytest.mark.parametrize("task", wrong_caches.right(), ids=lambda task: task.name)
+def test_a_released_cache_of_the_same_steps_and_right_examples_is_fresh(released_caches, task):
+    assert first_example(task, use_cached=True) == first_example(task, use_cached=False)

@@ -23,6 +23,7 @@ from textmix.cache import file_names, identity
 from textmix.cache.build.jobs import CompiledSplit, Job
 from textmix.cache.format import ledger, manifest, writer
 from textmix.cache.format.ledger import Group, Ledger, Receipt
+from textmix.cache.read import corrected_steps
 from textmix.core import seeds, specs, tf_private
 from textmix.core.steps import Schema, Step
 from textmix.definitions import TaskDefinition
@@ -210,6 +211,7 @@ class _Planner:
         self._source: dict[str, Any] = {
             **identity.outline(self._files, reader),
             "revision": revision,
+            corrected_steps.MARK: True,
         }
         self._source["folder"] = file_names.folder_of(task, split, self._naming)
 

@@ -10,8 +10,8 @@ from textmix.cache.build.jobs import Job
 from textmix.cache.build.publishing import TaskBuild, explained
 from textmix.cache.format import integrity, manifest, versions
 from textmix.cache.format.manifest import Manifest
+from textmix.cache.read import corrected_steps, subsets
 from textmix.cache.read import splits as cached
-from textmix.cache.read import subsets
 from textmix.core import providers
 from textmix.core.errors import TextmixError, check_positive
 from textmix.core.shards import ShardInfo
@@ -61,6 +61,15 @@ class Summary:
     left: Work = dataclasses.field(default_factory=Work)
 
 
+def _holds_wrong_examples(task: TaskDefinition, folder: str) -> bool:
+    """Says whether an earlier release has cached the task wrongly, so that no job can be reused."""
+    cache = versions.newest(folder)
+    if cache is None or staleness.step_changes(task, cache):
+        return False
+    splits = cache.splits.keys() & set(task.splits)
+    return any(corrected_steps.faults(task, folder, cache, split) for split in splits)
+
+
 def is_done(task: TaskDefinition, folder: str, seed: int | None = None) -> bool:
     """Returns whether a folder holds a whole cache of the task as it is now, or one of SeqIO's."""
     cache = versions.newest(folder)
@@ -69,6 +78,8 @@ def is_done(task: TaskDefinition, folder: str, seed: int | None = None) -> bool:
     if seed not in (None, cache.seed) or not cache.splits.keys() >= set(task.splits):
         return False
     if any(staleness.changes(task, folder, cache, split) for split in task.splits):
+        return False
+    if _holds_wrong_examples(task, folder):
         return False
     if any(staleness.has_renamed_files(task, folder, cache, split) for split in task.splits):
         return False
@@ -87,7 +98,7 @@ def planned(task: TaskDefinition, cache_dir: files.PathLike, options: Options) -
         return TaskBuild(
             task,
             folder,
-            overwrite=options.overwrite,
+            overwrite=options.overwrite or _holds_wrong_examples(task, folder),
             seed=options.base_seed,
             least=options.min_shards or 1,
             most=options.max_shards,

@@ -15,7 +15,7 @@ from textmix import files, fingerprints
 from textmix.cache import directories, staleness
 from textmix.cache.format import integrity, manifest, versions
 from textmix.cache.format.row_maps import RowMap
-from textmix.cache.read import fetching
+from textmix.cache.read import corrected_steps, fetching
 from textmix.cache.read.stored_split import StoredSplit
 from textmix.core import once
 from textmix.core.errors import TextmixError, choices, task_label
@@ -158,6 +158,7 @@ class CachedSplit(StoredSplit):
             problems += staleness.step_changes(task, self.cache)
         if source and not self.allow_stale:
             problems += staleness.input_changes(task, self.folder, self.cache, self.name)
+            problems = problems or corrected_steps.faults(task, self.folder, self.cache, self.name)
         if problems:
             raise Stale(
                 f"{label}the cache in {self.folder} is stale: {'; '.join(problems)}. Cache the "
@@ -165,10 +166,17 @@ class CachedSplit(StoredSplit):
             )
         if faults := integrity.size_faults(self.folder, manifest.files_of(self.split.shards)):
             raise TextmixError(f"{label}{faults[0]} Cache the task again.")
-        if self.cache.format_version == 1 and not source:
+        if not source:
             with contextlib.suppress(TextmixError, OSError):  # The source may be gone.
-                for problem in staleness.rounded_numbers(task, self.cache, self.name):
+                for problem in self._faults_of_its_release(task):
                     logging.warning("%sin the cache in %s, %s.", label, self.folder, problem)
+
+    def _faults_of_its_release(self, task: TaskDefinition) -> list[str]:
+        """Says what an earlier textmix has cached wrongly, for a run that must read on."""
+        problems = corrected_steps.faults(task, self.folder, self.cache, self.name)
+        if problems and staleness.input_changes(task, self.folder, self.cache, self.name):
+            problems = []  # The examples may differ because the source does.
+        return problems + staleness.rounded_numbers(task, self.cache, self.name)
 
     def open(self, task: TaskDefinition) -> OpenSplit:
         return fetching.CachedRows(self.folder, self.name, self.split, task.id_field, self.only)
