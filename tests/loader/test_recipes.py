@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 PAGE = Path(__file__).parents[2] / "docs" / "frameworks.md"
-TASKS, DISTRIBUTE, JAX, *_ = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+TASKS, *_, JAX, DISTRIBUTE = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from tests.test_docs import ROOT, samples
 from textmix import preprocessors
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TASKS, _, _, CHECKPOINTED, TRAINER, OLMO_CORE = samples(ROOT / "docs/frameworks.md")
+TASKS, CHECKPOINTED, TRAINER, OLMO_CORE, *_ = samples(ROOT / "docs/frameworks.md")
 
 
 @pytest.fixture
