@@ -76,7 +76,9 @@ def main(work: Path) -> None:
     subsets = buckets(web)
     list_seconds = timing.seconds(lambda: textmix.cache_task(web, cache))
     stats = web.get_cached_stats()
-    print(f"{stats['examples']:,} documents of {stats['targets_tokens'] // stats['examples']} tokens")
+    print(
+        f"{stats['examples']:,} documents of {stats['targets_tokens'] // stats['examples']} tokens"
+    )
     own = f"{list_seconds:.2f} s"
     against = f"building the cache {build_seconds:.2f}"
     _print_row("making 480 subsets", own, against, list_seconds / build_seconds, "≤", 0.5)

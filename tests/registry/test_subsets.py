@@ -1,6 +1,7 @@
 """A subset has the documents that its definition names, whichever way it is read."""
 
 import collections
+import functools
 import json
 import operator
 
@@ -15,6 +16,7 @@ import textmix
 from tests.helpers import BYTES, feature, firsts, text_task, texts, token_task
 from tests.loader.numbered import SPAN, global_rows, hosts, make, rows, saved, tokens
 from textmix import Mixture, TextmixError, preprocessors
+from textmix.cache.format import versions
 from textmix.cli import main
 from textmix.core import seeds
 from textmix.formats.writers import MegatronWriter
@@ -148,9 +150,20 @@ LEVELS = st.fixed_dictionaries(
 )
 
 
+def with_nulls(index):
+    document = record(index)
+    if index % 7 == 3:
+        document["topic"] = None
+    if index % 11 == 5:
+        del document["meta"]["score"]
+    if index % 13 == 6:
+        document["meta"] = None
+    return document
+
+
 @pytest.mark.parametrize("ending", ["jsonl", "parquet"])
 def test_subsets_equal_a_plain_reference(tmp_path, ending):
-    records = list(map(record, range(300)))
+    records = list(map(with_nulls, range(300)))
     web = corpus(tmp_path, records, ending)
 
     @settings(max_examples=40)
@@ -170,6 +183,85 @@ def test_subsets_equal_a_plain_reference(tmp_path, ending):
         assert textmix.mixing_rate_num_tokens(task) == np.dot(copies, lengths)
 
     check()
+
+
+def relabelled(example):
+    return {"text": example["text"], "grade": example["score"]}
+
+
+@pytest.mark.parametrize("source", ["jsonl", "holdout", "memory"])
+@pytest.mark.parametrize(
+    ("steps", "field"),
+    [
+        ([], "score"),
+        ([preprocessors.map_python(relabelled)], "grade"),
+        ([preprocessors.template(text="{text}"), preprocessors.filter_python(bool)], "score"),
+        ([functools.partial(preprocessors.rekey, key_map={"text": "text", "s": "score"})], "s"),
+    ],
+)
+def test_a_null_matches_nothing_whichever_steps_hand_it_on(tmp_path, source, steps, field):
+    records = [
+        {"text": text, "score": score} for text, score in zip("abcd", [0, None, 1, 9], strict=True)
+    ]
+    write(tmp_path / "a.jsonl", records)
+    files = textmix.JsonlDataSource({"train": tmp_path / "a.jsonl"})
+    sources = {
+        "jsonl": files,
+        "holdout": files.with_holdout(test=1e-9),
+        "memory": textmix.InMemoryDataSource({"train": records}),
+    }
+    task = textmix.add_text_task("t", sources[source], BYTES, preprocessors=steps)
+    textmix.cache_task(task, tmp_path, min_shards=2)
+    textmix.add_global_cache_dirs([tmp_path])
+    low = task.subset("low", where=[(field, "<", 5), ("targets_tokens", ">", 0)])
+    for use_cached in (False, True):
+        loader = make(low, num_epochs=1, use_cached=use_cached, shuffle=False)
+        assert [token - 3 for token in tokens(rows(loader)) if token > 1] == list(b"ac")
+    with pytest.raises(TextmixError, match=f"repeats names '{field}', which is null in some"):
+        task.subset("weighted", repeats=field).get_cached_stats()
+
+
+def test_a_subset_follows_the_versions_of_its_cache_by_document(tmp_path):
+    def loader_of(state=None):
+        web = corpus(tmp_path)
+        law = web.subset("law", where=[("topic", "==", "law")], repeats=2)
+        loader = make(Mixture("m", [law], 1, max_epochs=1), use_cached=True, lanes=2)
+        if state:
+            loader.set_state(state, allow_changes=True)
+        return loader
+
+    for name, first in [("0", 0), ("1", 200), ("2", 400)]:
+        write(tmp_path / f"{name}.jsonl", list(map(record, range(first, first + 200))))
+    textmix.cache_task(corpus(tmp_path, is_cached=False), tmp_path / "cache", min_shards=3)
+    loader = loader_of()
+    before = rows(loader, 3)
+
+    # A file goes, a file arrives, and in a third the topics `law` and `art` are swapped.
+    (tmp_path / "0.jsonl").unlink()
+    write(tmp_path / "3.jsonl", list(map(record, range(600, 800))))
+    swapped = {"law": "art", "art": "law"}
+    edited = [r | {"topic": swapped.get(r["topic"], "x")} for r in map(record, range(200, 400))]
+    write(tmp_path / "1.jsonl", edited)
+    loader = loader_of(saved(loader))
+    after = rows(loader, 3)
+    write(tmp_path / "4.jsonl", list(map(record, range(800, 900))))
+    after += rows(loader_of(saved(loader)))
+
+    present = [*range(203, 400, 4), *range(400, 900, 4)]
+    assert {token // SPAN - 1 for token in tokens(after)} <= set(present)
+    given = collections.Counter(documents(before + after))
+    assert [given[index] for index in present] == [2] * len(present)
+
+
+def test_pruning_removes_the_lists_of_earlier_versions(tmp_path):
+    for count in (10, 20):
+        half = corpus(tmp_path, list(map(record, range(count)))).subset("half", fraction=0.5)
+        textmix.cache_task(half, tmp_path / "cache")
+    assert len(lists_in(tmp_path / "cache")) == 2
+    versions.prune(str(tmp_path / "cache/web"))
+    assert len(lists_in(tmp_path / "cache")) == 1
+    assert epoch(half, use_cached=True) == epoch(half)
+    assert not lists_in(textmix.files.home())
 
 
 def test_a_fraction_is_the_same_as_files_arrive_and_lies_within_a_larger_one(web, tmp_path):

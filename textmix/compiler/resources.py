@@ -128,7 +128,8 @@ class HostResources:
         return self._once(self._compiled, key, compile_it)
 
     def numberings(self, task: TaskDefinition, split: str) -> Numberings:
-        return self._once(self._numberings, (task, split), lambda: Numberings(task, split))
+        owner = task._cache_owner
+        return self._once(self._numberings, (owner, split), lambda: Numberings(owner, split))
 
     @property
     def lists(self) -> dict[TaskDefinition, Exclusions]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
+from textmix.cache.format.subset_lists import ListPart
 from textmix.cache.read import subsets
+from textmix.cache.read.splits import CachedSplit
 from textmix.cache.read.stored_split import StoredSplit
 from textmix.compiler.tasks import CompiledTask, compile_task
 from textmix.definitions import TaskDefinition
@@ -46,7 +48,10 @@ def compile_subset(task: TaskDefinition, whole: CompiledTask, seed: int) -> Comp
     assert whole.cache is not None
     listed = subsets.list_in(whole.cache, task)
     assert isinstance(whole.source, IndexedSplit)
-    cache = _ListedSplit(whole.cache, whole.source, listed, listed.stats)
+    rows: RowSubset = listed
+    if isinstance(whole.cache, CachedSplit) and whole.cache.only is not None:
+        rows = ListPart(listed, listed.numbers_of(whole.cache.only))
+    cache = _ListedSplit(whole.cache, whole.source, rows, listed.stats)
     source = cache.open(task)
 
     if whole.pipeline.has_dataset_steps:  # Those hold the split that they read.

@@ -289,7 +289,7 @@ class Compiler:
         if not (first and self.changes and task.name in self.changes.joins):
             return leaf_of(first, order, last_epoch)
         numberings = self.resources.numberings(task, arguments.split)
-        history = History.of(numberings, first, self.changes.joins[task.name], name)
+        history = History.of(numberings, first, self.changes.joins[task.name], name, task)
         return VersionedLeaf(leaf_of, history, order, last_epoch)
 
     def _dataset_leaf(self, name: str, member: _Member, outputs: Outputs) -> Leaf:

@@ -11,8 +11,10 @@ import numpy as np
 
 from textmix.cache.format.numbering import Numbering
 from textmix.cache.format.row_maps import RowMap
+from textmix.cache.read import subsets
 from textmix.cache.read.numberings import Numberings
 from textmix.cache.read.splits import CacheVersion
+from textmix.definitions import TaskDefinition
 from textmix.migrations import added_files
 
 
@@ -43,22 +45,30 @@ class History:
       versions: From the first on.
       epochs: The epoch in which each joined. The first has -1.
       nested: How many joined under format 3.
+      subset: The task, if it is a subset. A document then also comes and goes with its fields.
     """
 
     numberings: Numberings
     versions: Sequence[CacheVersion]
     epochs: Sequence[int]
     nested: int
+    subset: TaskDefinition | None = None
 
     @classmethod
     def of(
-        cls, numberings: Numberings, first: CacheVersion, joins: Sequence[Join], queue: str
+        cls,
+        numberings: Numberings,
+        first: CacheVersion,
+        joins: Sequence[Join],
+        queue: str,
+        task: TaskDefinition,
     ) -> History:
         epochs = [-1]
         for join in joins:
             epochs.append(max(join.epochs.get(queue, 0), epochs[-1]))
         versions = [first, *(join.cache_version for join in joins)]
-        return cls(numberings, versions, epochs, sum(join.is_nested for join in joins))
+        nested = sum(join.is_nested for join in joins)
+        return cls(numberings, versions, epochs, nested, task if task._subset else None)
 
     def __post_init__(self) -> None:
         self.newest = len(self.versions) - 1
@@ -67,6 +77,7 @@ class History:
         self._covered = functools.cache(self._serials_covered)
         self.to_newest = functools.cache(self._to_newest)
         self._numbering = functools.cache(self._numbered)
+        self._serials = functools.cache(self._own_serials)
 
     def _base(self, version: int) -> int:
         """Returns the version that is read whole in the epoch in which another joined."""
@@ -79,13 +90,21 @@ class History:
         earlier = self._numbering(base, version - 1)
         return self.numberings.after(earlier, self.versions[version])
 
+    def _own_serials(self, base: int, version: int) -> RowMap:
+        """Returns the map from the task's rows in a version to their numbers."""
+        serials = self._numbering(base, version).serials
+        if self.subset is None:
+            return serials
+        compared = list(map(self.numberings.open, self.versions[base:]))
+        return subsets.possible_rows(self.subset, compared[version - base], compared).then(serials)
+
     def _added_files(self, version: int) -> RowMap:
         old, new = map(self.numberings.open, self.versions[version - 1 : version + 1])
         return added_files.between(self.numberings.task, new.folder, old.cache, new.cache, new.name)
 
     def _serials_given(self, base: int, version: int) -> RowMap:
         """Returns the rows of a version that the epoch of `base` gives, and their numbers."""
-        serials = self._numbering(base, version).serials
+        serials = self._serials(base, version)
         if base < version <= self.nested:
             serials = self.added(version).onto_itself().then(serials)
         if version == base:
@@ -107,7 +126,7 @@ class History:
     def _to_newest(self, version: int, is_added: bool) -> RowMap:
         """Returns the map from the rows of a version, or those that it added, to the newest's."""
         base = self._base(version) if is_added else version
-        return self._given(base, version).then(self._numbering(base, self.newest).serials.inverse)
+        return self._given(base, version).then(self._serials(base, self.newest).inverse)
 
     def newest_rows(self, version: int, is_added: bool, rows: np.ndarray) -> np.ndarray:
         """Returns where some rows' documents are in the newest version, or `NOWHERE`."""

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from textmix.core import columns, seeds
+from textmix.core.projection import NULL_BITS
 
 # The columns of `Block.meta`:
 #   TASK: The index of the example's task in a mixture's blocks. It is 0 in a task's own.
@@ -15,8 +16,9 @@ from textmix.core import columns, seeds
 #   PLACE, EPOCH: Where it is in its source, and which pass over the source gave it.
 #   DOCUMENT: A hash of its document's id, or 0 if that is unknown.
 #   INDEX: Its index in the block before some steps, for a caller that asks what they dropped.
-TASK, KEY, PLACE, EPOCH, DOCUMENT, INDEX = range(6)
-META_COLUMNS = 6
+#   NULLS: A bit for each field that was null, of those that a step asks about. See `projection`.
+TASK, KEY, PLACE, EPOCH, DOCUMENT, INDEX, NULLS = range(7)
+META_COLUMNS = 7
 
 
 class Count(enum.IntEnum):
@@ -87,6 +89,15 @@ class Block:
 
     def with_features(self, features: Mapping[str, pa.Array]) -> "Block":
         return self.with_data(columns.struct(features, len(self)))
+
+    def noting_nulls(self) -> "Block":
+        """Returns the block with its `NULL_BITS` column, if it has one, moved to `meta`."""
+        if not pa.types.is_struct(self.data.type) or self.data.type.get_field_index(NULL_BITS) < 0:
+            return self
+        features = self.features
+        meta = self.meta.copy()
+        meta[:, NULLS] |= columns.to_numpy(features.pop(NULL_BITS))
+        return dataclasses.replace(self.with_features(features), meta=meta)
 
     def counting(self, kind: Count, amounts: np.ndarray | int) -> "Block":
         """Returns the block with an amount tallied for each example."""

@@ -16,6 +16,10 @@ EVERY_FIELD: tuple[Path] = ((),)
 # gets blocks that its parent has read, and so takes its parent's name from this variable.
 RECORD_VARIABLE = "TEXTMIX_RECORD_COLUMN"
 RECORD = os.environ.get(RECORD_VARIABLE) or f"<record {secrets.token_hex(8)}>"
+# Columns hold no nulls, so an empty value stands for one. This column says where, with a bit for
+# each field. It is made only on demand, and moves to `Block.meta` before the next step.
+NULL_BITS = RECORD.replace("record", "nulls")
+NullBits = frozenset[tuple[Path, int]]  # Some fields, each with its bit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,16 +30,19 @@ class Projection:
       read: The fields that must be there, and fit their type.
       kept: The fields that are only handed on. A null in one becomes its type's empty value.
       written: The fields that the next step wants as they were written, in the `RECORD` column.
+      nulls: The fields whose nulls a later step asks about, in the `NULL_BITS` column.
     """
 
     read: frozenset[Path] = frozenset()
     kept: frozenset[Path] = frozenset()
     written: frozenset[Path] = frozenset()
+    nulls: NullBits = frozenset()
 
     def from_columns(self, spec: Any) -> "Projection":
         """Returns the demand on a step that has only columns, and cannot give `RECORD`."""
         named = self.written.difference(EVERY_FIELD)
-        return Projection(self.read | paths(spec, named), self.kept | paths(spec, self.written))
+        read = self.read | paths(spec, named)
+        return Projection(read, self.kept | paths(spec, self.written), nulls=self.nulls)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +55,14 @@ class FieldUse:
       written: The fields that it takes from `formats.python_values.records`.
       origins: For each field of the result that is handed on, the field that it was. By default,
         fields keep their names.
+      nulls: The fields whose nulls it looks up in `Block.meta`.
     """
 
     reads: Collection[str | Path] = ()
     sees: Collection[str | Path] = ()
     written: Collection[str | Path] = ()
     origins: Mapping[Path, Path] | None = None
+    nulls: NullBits = frozenset()
 
     def before(self, after: Projection, spec: Any) -> Projection:
         """Returns the demand on the step's input, whose spec is given, from that on its result."""
@@ -62,6 +71,7 @@ class FieldUse:
             paths(spec, self.reads) | {origins[path] for path in after.read if path in origins},
             paths(spec, self.sees) | {origins[path] for path in after.kept if path in origins},
             frozenset(map(_as_path, self.written)),
+            self.nulls | {(origins[path], bit) for path, bit in after.nulls if path in origins},
         )
 
 

@@ -117,7 +117,11 @@ class Share:
         else:
             needed = dataclasses.replace(needed, written=frozenset(projection.EVERY_FIELD))
         inner = listing.narrowed(needed)
-        drops_record = inner.spec != listing.spec and not (wanted and wanted.written)
+        is_dict = isinstance(inner.spec, Mapping)
+        drops_record = is_dict and RECORD in inner.spec and not (wanted and wanted.written)
+        spec = inner.spec
+        if drops_record:
+            spec = {key: part for key, part in spec.items() if key != RECORD}
 
         def own(parse: Callable[[], Records]) -> Records:
             piece = parse()
@@ -140,7 +144,7 @@ class Share:
 
         return dataclasses.replace(
             inner,
-            spec=listing.spec if drops_record else inner.spec,
+            spec=spec,
             chunks=changed_chunks(inner.chunks, chunk, keeps_counts=False),
             stored=StoredCounts(),
             identity=f"{listing.identity} {self}",

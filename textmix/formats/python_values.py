@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from textmix.core import columns, dtypes, specs
 from textmix.core.errors import TextmixError
-from textmix.core.projection import RECORD, Path, Projection, paths
+from textmix.core.projection import NULL_BITS, RECORD, NullBits, Path, Projection, paths
 from textmix.formats import table_values, tables
 
 _STATE_TYPES = "Return one type for all examples, or state it in output_types."
@@ -21,6 +21,7 @@ _NUMBER_KINDS = {"b": "b", "i": "iu", "u": "iu", "f": "iuf"}  # What each kind o
 # size, on which the order of a shuffle depends.
 _PROTOCOL = 5
 _TABLE_PROTOCOL = 4
+NULL_BITS_SPEC = {NULL_BITS: specs.dense([], dtypes.int64)}
 
 
 class Restated(dict):
@@ -188,10 +189,26 @@ def to_column(
             return field(part, path)
         return columns.struct({key: walk(part[key], (*path, key)) for key in part}, len(rows))
 
-    data = walk(spec, ())
+    data = with_null_bits(walk(spec, ()), rows, demand.nulls)
     if not demand.written:
         return data
     return columns.struct({**columns.fields(data), RECORD: record_column(rows)}, len(rows))
+
+
+def with_null_bits(data: pa.Array, rows: Sequence[Any], nulls: NullBits) -> pa.Array:
+    """Adds the column `NULL_BITS` to that of some dicts, if any field is asked about."""
+    if not nulls:
+        return data
+    bits = np.zeros(len(rows), np.int64)
+    for path, bit in nulls:
+        bits |= np.array([_is_null(row, path) for row in rows], np.int64) << bit
+    return columns.struct({**columns.fields(data), NULL_BITS: columns.from_numpy(bits)}, len(rows))
+
+
+def _is_null(value: Any, path: Path) -> bool:
+    for key in path:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value is None
 
 
 def read_all(spec: specs.Spec) -> Projection:

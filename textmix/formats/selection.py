@@ -139,7 +139,7 @@ class Selection:
         """Returns the parsed fields of the good rows, and what is wrong with each other row."""
         if self.ignored:
             table = table.select([name for name in table.schema.names if name not in self.ignored])
-        return tables.convert(table, self.parsed, self.optional, self.defaults)
+        return tables.convert(table, self.parsed, self.optional, self.defaults, self.nulls)
 
     def finish(self, column: pa.Array, records: pa.Array | None) -> pa.Array:
         """Adds the fields that were not parsed, and the records as they were written."""

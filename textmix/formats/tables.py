@@ -16,7 +16,7 @@ from absl import logging
 
 from textmix.core import columns, specs
 from textmix.core.errors import TextmixError, choices
-from textmix.core.projection import Path
+from textmix.core.projection import NULL_BITS, NullBits, Path
 from textmix.files import storage
 from textmix.files.storage import PIECE_BYTES
 
@@ -161,11 +161,12 @@ def convert(
     kind: pa.DataType,
     optional: Collection[Path] = (),
     defaults: Mapping[str, Any] | None = None,
+    nulls: NullBits = frozenset(),
 ) -> tuple[pa.Array, dict[int, str]]:
     """Returns the column of the good rows, and what is wrong with each other row.
 
     A null takes its field's default. If it has none, it is empty in an `optional` field, and
-    makes its row bad in any other.
+    makes its row bad in any other. With `nulls`, the column also has `NULL_BITS`.
     """
     size, conversion = table.num_rows, _Conversion(optional, defaults or {})
     arrays = {field.name: column_of(table, field.name) for field in kind}
@@ -173,6 +174,14 @@ def convert(
     if column.nbytes > storage.MAX_RECORD_BYTES:
         large = np.flatnonzero(columns.weights(column) > storage.MAX_RECORD_BYTES).tolist()
         faults.update(dict.fromkeys(large, f"{storage.TOO_LARGE} Cut it into smaller ones."))
+    if nulls:
+        bits = np.zeros(size, np.int64)
+        for path, bit in nulls:
+            if path in conversion.nulls:
+                bits |= conversion.nulls[path].astype(np.int64) << bit
+        column = columns.struct(
+            columns.fields(column) | {NULL_BITS: columns.from_numpy(bits)}, size
+        )
     if faults:
         column = column.take(np.delete(np.arange(size), list(faults)))
     return column, faults
@@ -226,6 +235,7 @@ class _Conversion:
     def __init__(self, optional: Collection[Path], defaults: Mapping[str, Any]):
         self._optional, self._defaults = optional, defaults
         self.faults: dict[int, str] = {}
+        self.nulls: dict[Path, np.ndarray] = {}  # Of the fields with one value in each row.
 
     def of(
         self, array: pa.Array, kind: pa.DataType, path: Path, levels: list[np.ndarray]
@@ -278,6 +288,8 @@ class _Conversion:
                 self.faults.setdefault(row, f"the field {name!r} is null or missing. {FILL}")
         if is_list(kind):
             return array
+        if not levels:
+            self.nulls[path] = columns.to_numpy(array.is_null())
         return pc.if_else(array.is_null(), blank(spec(kind), len(array)), array)
 
 

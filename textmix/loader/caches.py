@@ -1,5 +1,6 @@
 """The versions of the caches that a run reads: judging them, and finding newer ones."""
 
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -36,9 +37,17 @@ def _in_use(run: Run, phase: Phase) -> list[tuple[TaskDefinition, CacheVersion]]
 
 
 def _each(ask: Callable[[TaskDefinition, CacheVersion], T], run: Run, phase: Phase) -> list[T]:
-    """Calls a function with each task and its version, side by side if the caches are remote."""
+    """Calls a function with each task and its version, side by side if the caches are remote.
+
+    The tasks that share a cache and a version share one call, and its result.
+    """
+    in_use = _in_use(run, phase)
+    keys = [(task._cache_owner, version) for task, version in in_use]
+    asked = dict(zip(keys, in_use, strict=True))
     folders = directories.get_global_cache_dirs()
-    return files.map_requests(lambda pair: ask(*pair), _in_use(run, phase), folders)
+    results = files.map_requests(lambda pair: ask(*pair), list(asked.values()), folders)
+    by_key = dict(zip(asked, results, strict=True))
+    return [by_key[key] for key in keys]
 
 
 def _differ(current: CachedSplit, newest: CachedSplit) -> bool:
@@ -85,7 +94,9 @@ def newer_versions(run: Run, phase: Phase) -> list[VersionChange]:
         numberings = run.resources.numberings(task, run.arguments.split)
         return VersionChange(task, numberings, current, newest)
 
-    return [each for each in _each(change, run, phase) if each]
+    tasks = [task for task, _ in _in_use(run, phase)]
+    pairs = zip(tasks, _each(change, run, phase), strict=True)
+    return [dataclasses.replace(shared, task=task) for task, shared in pairs if shared]
 
 
 class Watch:
@@ -98,7 +109,7 @@ class Watch:
 
     def __init__(self, saved: Collection[str] = ()):
         self._saved = saved
-        self._judged: set[str] = set()
+        self._judged: set[tuple[str, CacheVersion]] = set()
         self._seen: Mapping[str, Any] | None = None
         self._announced: set[tuple[str, str]] = set()
         self._next_look = time.monotonic() + _LOOK_EVERY_SECONDS
@@ -115,31 +126,40 @@ class Watch:
             threading.Thread(target=self._look, args=(run, phase), name=name, daemon=True).start()
 
     def _judge(self, run: Run, task: TaskDefinition, version: CacheVersion) -> None:
-        if task.name in self._judged:
+        owner = task._cache_owner
+        if (owner.name, version) in self._judged:
             return
         current, newest = _opened(run, task, version)
         self._announce(task, current, newest)
         # A task that has been cached again is described by the newer version, and not by this.
         is_superseded = newest is not None
-        is_restored = task.name in self._saved
+        is_restored = task.name in self._saved or self._has_saved_subset(run, owner)
         current.judge(task, source=not (is_restored or is_superseded), steps=not is_superseded)
-        self._judged.add(task.name)
+        self._judged.add((owner.name, version))
+
+    def _has_saved_subset(self, run: Run, owner: TaskDefinition) -> bool:
+        saved = [task for task in tasks_of(run.provider) if task.name in self._saved]
+        return any(
+            isinstance(task, TaskDefinition) and task._cache_owner is owner for task in saved
+        )
 
     def _announce(
         self, task: TaskDefinition, current: CachedSplit, newest: CachedSplit | None
     ) -> None:
-        if newest and (task.name, newest.version) not in self._announced:
-            self._announced.add((task.name, newest.version))
+        name = task._cache_owner.name
+        if newest and (name, newest.version) not in self._announced:
+            self._announced.add((name, newest.version))
             logging.warning(
                 "Task %r: its cache has the newer version %s, and this run goes on with %s. To "
                 "take it in, restore a save with allow_changes=True.",
-                task.name,
+                name,
                 newest.version,
                 current.version,
             )
 
     def _look(self, run: Run, phase: Phase) -> None:
-        for task, version in _in_use(run, phase):
+        in_use = {(task._cache_owner, version): task for task, version in _in_use(run, phase)}
+        for (_, version), task in in_use.items():
             try:
                 self._announce(task, *_opened(run, task, version))
             except (TextmixError, OSError) as error:

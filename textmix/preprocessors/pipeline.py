@@ -183,6 +183,8 @@ class Pipeline:
             use = step.use if isinstance(step, Step) else None
             projection = use.before(projection, before) if use else Projection(paths(before))
 
+        if projection.nulls:
+            narrowed_steps.append(Step("note nulls", self.source.schema, Block.noting_nulls))
         source = self.source.projected(projection, keeps_neighbours)
         return dataclasses.replace(self, source=source, transforms=tuple(reversed(narrowed_steps)))
 

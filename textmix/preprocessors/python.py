@@ -206,15 +206,18 @@ class _Function:
                             f"it returns the field {key!r}, which is not among {list(spec)}. "
                             "Return the same fields for all examples, or state output_types."
                         )
-            return block.with_data(python_values.to_column(results, spec, wanted, is_handed_on))
+            column = python_values.to_column(results, spec, wanted, is_handed_on)
+            return block.with_data(column).noting_nulls()
 
+        # A filter that gets no records hands its columns on, and cannot see what was null.
+        use = dataclasses.replace(_USE, nulls=wanted.nulls) if self.is_filter else _USE
         return Step(
             function_name(self.fn),
             self.schema.with_spec(spec),
             run,
             nondeterminism=self.trial.nondeterminism(wanted),
             python=True,
-            use=_USE,
+            use=use,
             narrowed=functools.partial(self.step, spec),
         )
 

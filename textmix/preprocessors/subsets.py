@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from textmix.core.blocks import Block
+import pyarrow as pa
+
+from textmix.core.blocks import NULLS, Block
 from textmix.core.lazy import tf
-from textmix.core.projection import FieldUse, Path
+from textmix.core.projection import Path
 from textmix.core.steps import Schema, Step
 from textmix.preprocessors.pipeline import Pipeline, Preprocessor, RecordedStep
 from textmix.readers import conditions
@@ -24,16 +26,16 @@ def where(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 def _step(schema: Schema, subset: Subset) -> RecordedStep:
     fields = conditions.fields_of(schema.spec)
-    named = [fields[name] for name in subset.field_names]
+    named = {name: fields[name] for name in subset.field_names}
+    bits = conditions.null_bits(named)
 
     def run(block: Block) -> Block:
-        values = Values(len(block), lambda name: fields[name].column(block.data), lambda name: None)
-        return block.only(subset.matches(values))
+        def column(name: str) -> pa.Array:
+            return named[name].column(block.data)
 
-    use = FieldUse(
-        reads=[field.path for field in named if field.is_length],
-        sees=[field.path for field in named if not field.is_length],
-    )
+        return block.only(subset.matches(Values(len(block), column, block.meta[:, NULLS], bits)))
+
+    use = conditions.nulls_use(named)
     return RecordedStep(Preprocessor(_INDEX, where), (Step(WHERE, schema, run, use=use),), schema)
 
 

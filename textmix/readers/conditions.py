@@ -14,11 +14,12 @@ import pyarrow.compute as pc
 
 from textmix.core import columns, dtypes, projection, specs
 from textmix.core.errors import TextmixError, choices
-from textmix.core.projection import RECORD, Path
+from textmix.core.projection import RECORD, FieldUse, Path
 
 Kind = Literal["text", "numbers", "true or false"]
 
 _LENGTH_ENDING = "_tokens"
+_NULL_BITS = 63
 _EXAMPLE = "[('topic', '==', 'law'), ('score', '>=', 0.6)]"
 _MEMBERSHIPS = ("in", "not in")
 # Each comparison, for numbers and for text.
@@ -127,6 +128,22 @@ def fields_of(spec: specs.Spec) -> dict[str, Field]:
     return lengths | scalars
 
 
+def null_bits(fields: Mapping[str, Field]) -> dict[str, int]:
+    """Gives a bit of `NULLS` to each field that may be null. A cache stores these bits."""
+    names = sorted(name for name, field in fields.items() if not field.is_length)
+    return {name: bit for bit, name in enumerate(names[:_NULL_BITS])}
+
+
+def nulls_use(fields: Mapping[str, Field]) -> FieldUse:
+    """Returns the use of a step that needs the `null_bits` of some fields, and their values."""
+    bits = null_bits(fields)
+    return FieldUse(
+        reads=[field.path for field in fields.values() if field.is_length],
+        sees=[field.path for field in fields.values() if not field.is_length],
+        nulls=frozenset((fields[name].path, bit) for name, bit in bits.items()),
+    )
+
+
 def _listed(fields: Mapping[str, Field]) -> str:
     described = [f"{name} ({field.kind})" for name, field in sorted(fields.items())]
     more = f", and {len(described) - 50} more" if len(described) > 50 else ""
@@ -191,27 +208,33 @@ class Values:
     Args:
       count: How many documents there are.
       column: Gives a field's values by its name.
-      nulls: Says for a field which documents had a null there, if any had.
+      nulls, bits: The `NULLS` of each document, and the bit that stands for each field there.
     """
 
     def __init__(
         self,
         count: int,
         column: Callable[[str], pa.Array],
-        nulls: Callable[[str], np.ndarray | None],
+        nulls: np.ndarray,
+        bits: Mapping[str, int],
     ):
         self.count = count
         self.column = column
-        self.nulls = nulls
+        self._nulls = nulls
+        self._bits = bits
         self._met: dict[Condition, np.ndarray] = {}
+
+    def is_null(self, name: str) -> np.ndarray:
+        if name not in self._bits:
+            return np.zeros(self.count, bool)
+        return (self._nulls >> self._bits[name] & 1).astype(bool)
 
     def _meet(self, condition: Condition) -> np.ndarray:
         if condition not in self._met:
             column = self.column(condition.field)
             is_text = pa.types.is_large_binary(column.type)
             meets = (_text_meets if is_text else _numbers_meet)(column, condition)
-            is_null = self.nulls(condition.field)
-            self._met[condition] = meets if is_null is None else meets & ~is_null
+            self._met[condition] = meets & ~self.is_null(condition.field)
         return self._met[condition]
 
     def match(self, where: Where) -> np.ndarray:

@@ -54,8 +54,7 @@ class Level(NamedTuple):
 def _stated_repeats(name: str, values: Values, rows: np.ndarray) -> np.ndarray:
     """Returns a field's number for some of the documents."""
     repeats = columns.to_numpy(values.column(name))[rows].astype(np.float64)
-    is_null = values.nulls(name)
-    if is_null is not None and is_null[rows].any():
+    if values.is_null(name)[rows].any():
         raise TextmixError(
             f"repeats names {name!r}, which is null in some documents. Give it a value with the "
             "source's `defaults`, or leave them out with `where`."

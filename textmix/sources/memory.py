@@ -135,9 +135,11 @@ class _Split:
             return python_values.to_column(examples, self.spec, wanted, lambda row, path: True)
 
         data = self.data.slice(start, stop - start)
+        examples = (self.examples or [])[start:stop]
+        if examples and demand:
+            data = python_values.with_null_bits(data, examples, demand.nulls)
         if not self.gives_records(demand):
             return data
-        examples = (self.examples or [])[start:stop]
         restated = map(_restated, python_values.records(data, self.spec), examples)
         records = python_values.record_column(restated)
         return columns.struct(columns.fields(data) | {RECORD: records}, len(data))
@@ -215,8 +217,10 @@ def _listing(split: _Split, demand: Projection | None) -> Listing:
     listing = Listing(split.spec, chunks, identity=split.digest)
     if split.examples:
         listing = dataclasses.replace(listing, on_demand=functools.partial(_listing, split))
+        if demand and demand.nulls:
+            listing = dataclasses.replace(listing, spec=split.spec | python_values.NULL_BITS_SPEC)
     if not split.gives_records(demand):
         return listing
     # Records that only repeat the columns do not count towards a shuffle's pool.
     repeated = () if split.data is None else (RECORD,)
-    return dataclasses.replace(listing, spec=split.spec | {RECORD: specs.TEXT}, located=repeated)
+    return dataclasses.replace(listing, spec=listing.spec | {RECORD: specs.TEXT}, located=repeated)

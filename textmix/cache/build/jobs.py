@@ -11,22 +11,23 @@ from textmix import files
 from textmix.cache import file_dependencies, identity
 from textmix.cache.build import places
 from textmix.cache.build.characters import Characters
-from textmix.cache.format import integrity, ledger, manifest, writer
+from textmix.cache.format import integrity, layout, ledger, manifest, writer
 from textmix.cache.format.counts import Counts
 from textmix.cache.format.ledger import Receipt
-from textmix.core import specs
-from textmix.core.blocks import Block
+from textmix.core import columns, specs
+from textmix.core.blocks import NULLS, Block
 from textmix.core.errors import TextmixError
 from textmix.core.once import Lazy
-from textmix.core.projection import Projection
+from textmix.core.projection import FieldUse, Projection
 from textmix.core.reports import Reporter
+from textmix.core.steps import Step
 from textmix.definitions import TaskDefinition, start_of
 from textmix.guards import unread_masks
 from textmix.order import defaults
 from textmix.order.orders import LaneOrder
 from textmix.preprocessors import roles
 from textmix.preprocessors.pipeline import Pipeline
-from textmix.readers import chunked
+from textmix.readers import chunked, conditions
 from textmix.readers.budgets import Budget
 from textmix.readers.chunks import Listing
 from textmix.readers.splits import Epochs, OpenSplit
@@ -231,6 +232,11 @@ class Runner:
         start, tracker = compiled.job_start(job)
         characters = Characters(task)
         pipeline = characters.through(start, compiled.pipeline.recorded)
+        fields = conditions.fields_of(pipeline.schema.spec)
+        nulls = conditions.nulls_use(fields).nulls
+        if nulls:  # A subset must be able to tell a null from the empty value that stands for it.
+            use = FieldUse(nulls=nulls)
+            pipeline = pipeline.then(Step("keep nulls", pipeline.schema, lambda b: b, use=use))
         with files.pinned(self._listed):
             lane = defaults.one_pass(task.name, seed=job.seed, job=job.part)
             plan = pipeline.plan(lane, self._budget)
@@ -253,6 +259,8 @@ class Runner:
                 if len(block):
                     features = _features(block, spec)
                     counts.add(Counts.of(features, len(block), outputs))
+                    if nulls:
+                        features[layout.NULLS] = columns.from_numpy(block.meta[:, NULLS].copy())
                     yield features | (located.of(block) if located else places.unknown(len(block)))
 
         sources = located.sources if located else []

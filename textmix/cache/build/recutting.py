@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import pyarrow as pa
+
 from textmix.cache.format import layout, shards, writer
 from textmix.cache.format.ledger import Receipt
 from textmix.core import shards as even
@@ -31,6 +33,8 @@ def recut(receipt: Receipt, count: int, target: writer.Destination) -> Receipt:
     kinds = shards.column_types(specs.empty(specs.from_json(receipt.spec)).type)
     token_kinds = {key: kinds[key] for key in kinds if layout.is_token_type(kinds[key])}
     field_kinds = {key: kinds[key] for key in kinds if key not in token_kinds} | layout.PLACE_TYPES
+    if opened.field_file(0).has_nulls:
+        field_kinds[layout.NULLS] = pa.int64()
     # Each shard of a job lists the job's files so far.
     sources: Any = opened.field_file(len(receipt.shards) - 1).sources
 
@@ -43,7 +47,7 @@ def recut(receipt: Receipt, count: int, target: writer.Destination) -> Receipt:
                     key: opened.token_column(key, kind, same_rows)
                     for key, kind in token_kinds.items()
                 }
-                yield {key: (fields | tokens)[key] for key in [*kinds, *layout.PLACE_TYPES]}
+                yield {key: (fields | tokens)[key] for key in [*kinds, *field_kinds]}
 
     new_shards = []
     for index in range(count):

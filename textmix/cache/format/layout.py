@@ -13,6 +13,7 @@ from textmix.core.compiled import compiled
 CHECKSUM, SOURCE, LINE = "__checksum__", "__source__", "__line__"
 ID, DOCUMENT = "__id__", "__document__"  # Format 3 adds each document's id, and its hash.
 PLACE_TYPES = {SOURCE: pa.int32(), LINE: pa.int64(), ID: pa.large_binary()}
+NULLS = "__nulls__"  # See `conditions.null_bits`. The shards of textmix 0.2.0 lack it.
 MAGIC_BYTES = 8  # They come before the first message.
 
 ReadBytes = Callable[[int, int], np.ndarray]  # From a file's range to its bytes.

@@ -157,6 +157,8 @@ class TokenRows(NamedTuple):
 class PlainFile(ShardFile):
     """An Arrow file that is not compressed, so that any rows of any column can be read alone."""
 
+    has_nulls = False
+
     def __init__(self, folder: str, shard: Shard):
         super().__init__(folder, shard)
         self._types: dict[str, str] = {}  # From format 3 on, the stored type of each feature.
@@ -252,6 +254,10 @@ class PackedFile(ShardFile):
             self._copies: dict[str, str] = index["copies"]
             self._sections = [section for _, *section in index["batches"]]
             self._edges = self.edges_of([rows for rows, *_ in index["batches"]])
+
+    @property
+    def has_nulls(self) -> bool:
+        return layout.NULLS in self._schema.names
 
     def batch(self, number: int) -> pa.RecordBatch:
         message = pa.py_buffer(self.checked(*self._sections[number]))

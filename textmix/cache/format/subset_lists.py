@@ -7,11 +7,12 @@ With 1, 3 and 2 copies of the rows 4, 7 and 9, it holds:
     JSON                                   the counts, and a CRC-32 of each MiB above
     the size and the CRC-32 of that JSON
 
-So the copies of a row lie far apart, and the first `documents` rows are sorted.
+So the copies of a row lie far apart, and each *layer* of copies is sorted.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import struct
 import zlib
@@ -23,6 +24,7 @@ import numpy as np
 import pyarrow as pa
 
 from textmix import files
+from textmix.cache.format.row_maps import RowMap
 from textmix.core.errors import TextmixError
 
 _ENTRY = np.dtype("<i8")
@@ -58,7 +60,8 @@ class SubsetList:
         self.stats: dict[str, int] = footer["stats"]
         self.size = self.stats["examples"]
         self.is_sparse: bool = footer["is_sparse"]
-        self._documents: int = footer["documents"]
+        self._layers: list[int] = footer["layers"]  # How many rows have a first copy, a second...
+        self._documents = sum(self._layers[:1])
         self._keys: list[str] = footer["keys"]
         if body_size != (self.size + self._documents * len(self._keys)) * _ENTRY.itemsize:
             raise self._damaged()
@@ -82,12 +85,44 @@ class SubsetList:
     def rows(self, numbers: np.ndarray) -> np.ndarray:
         return self._read(numbers)
 
-    def lengths(self, key: str, rows: np.ndarray) -> np.ndarray:
-        """Returns a feature's length in some of the listed rows."""
+    def numbers_of(self, rows: RowMap, layers: int | None = None) -> RowMap:
+        """Returns the map to the numbers of those entries whose rows are the targets of a map.
+
+        With `layers`, only so many copies of a row count.
+        """
+        ranges = rows.inverse
+        firsts = [np.zeros(0, np.int64)]
+        counts = [np.zeros(0, np.int64)]
+        start = 0
+        for size in self._layers[:layers]:
+            layer = self._entries[start : start + size]
+            lowest = np.searchsorted(layer, ranges.starts)
+            firsts.append(start + lowest)
+            counts.append(np.searchsorted(layer, ranges.starts + ranges.lengths) - lowest)
+            start += size
+        return RowMap.end_to_end(np.concatenate(firsts), np.concatenate(counts))
+
+    def lengths(self, key: str, rows: np.ndarray) -> np.ndarray | None:
+        """Returns a feature's length in some rows, unless one of them is not listed."""
         documents = np.searchsorted(self._entries[: self._documents], rows)
-        if not np.array_equal(self._read(documents.clip(max=self._documents - 1)), rows):
-            raise self._damaged()
+        if documents.max(initial=0) >= self._documents or (self._read(documents) != rows).any():
+            return None
         return self._read(self.size + self._keys.index(key) * self._documents + documents)
+
+
+@dataclasses.dataclass(frozen=True)
+class ListPart:
+    """Some entries of a list, numbered from 0."""
+
+    whole: SubsetList
+    numbers: RowMap
+
+    @property
+    def size(self) -> int:
+        return self.numbers.size
+
+    def rows(self, numbers: np.ndarray) -> np.ndarray:
+        return self.whole.rows(self.numbers.rows(numbers))
 
 
 class _CheckedOutput:
@@ -164,16 +199,19 @@ class ListWriter:
     def write(self, path: files.PathLike) -> None:
         with files.replacing(path) as out:
             body = _CheckedOutput(out)
+            layers = [0] * self._most_copies
             for copy in range(self._most_copies):
                 for records in self._records():
-                    body.write(records[records[:, 1] > copy, 0])
+                    rows = records[records[:, 1] > copy, 0]
+                    body.write(rows)
+                    layers[copy] += len(rows)
             for column in range(2, 2 + len(self._keys)):
                 for records in self._records():
                     body.write(records[:, column])
 
             footer = {
                 "stats": self._stats,
-                "documents": self._documents,
+                "layers": layers,
                 "is_sparse": 2 * self._documents < self._neighbourhoods * _NEIGHBOURS,
                 "keys": self._keys,
                 "checksums": body.checksums,

@@ -17,6 +17,7 @@ from textmix.cache.format.ledger import Ledger
 from textmix.cache.format.manifest import Manifest
 from textmix.core.errors import TextmixError
 
+SUBSETS = "subsets"  # The folder with the lists of subsets.
 # The files that builds of any format write. Nothing else in a folder is ever removed.
 _WRITTEN_BY_BUILDS = re.compile(
     r".+-([0-9a-f]{12}|[0-9a-f]{24})(\.tokens)?\.arrow|receipt-.+\.json|\..+\.partial"
@@ -133,6 +134,10 @@ def prune(folder: str) -> Pruned:
         for file in [*_listed(folder, "*"), *_listed(folder, ".*")]:
             name = files.base_name(file.path)
             if _WRITTEN_BY_BUILDS.fullmatch(name) and name not in needed:
+                spare.append(file)
+        contents = {split.content_digest for split in latest.splits.values()}
+        for file in _listed(folder, SUBSETS, "*", "*.rows"):
+            if file.path.split("/")[-2] not in contents:
                 spare.append(file)
 
         for removed in (lists, spare):

@@ -21,11 +21,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import tqdm
+from absl import logging
 
 from textmix import files
-from textmix.cache.format import layout, shards, versions
-from textmix.cache.format.manifest import Split
-from textmix.cache.format.subset_lists import ListWriter, SubsetList
+from textmix.cache.format import layout, manifest, numbering, shards, versions
+from textmix.cache.format.manifest import Shard, Split
+from textmix.cache.format.row_maps import RowMap
+from textmix.cache.format.subset_lists import ListPart, ListWriter, SubsetList
 from textmix.cache.read import documents
 from textmix.cache.read.splits import CachedSplit
 from textmix.cache.read.stored_split import StoredSplit
@@ -37,7 +39,6 @@ from textmix.readers.conditions import Field, Values
 from textmix.readers.subsets import Subset
 from textmix.runtime import threads
 
-FOLDER = "subsets"
 _PART_ROWS = 1 << 15
 _DEFINED: weakref.WeakSet[TaskDefinition] = weakref.WeakSet()
 
@@ -51,6 +52,15 @@ def defined_on(base: TaskDefinition) -> list[TaskDefinition]:
     """Returns the subsets that the program holds of a task."""
     subsets = [task for task in list(_DEFINED) if task._cache_owner is base]
     return sorted(subsets, key=lambda task: task.name)
+
+
+@functools.cache
+def _warn_of_unknown_nulls(folder: str) -> None:
+    logging.warning(
+        "An earlier textmix built shards in %s, and stored a null as 0, False or an empty text. "
+        "A subset's `where` takes it for that. If its fields have nulls, build with --overwrite.",
+        folder,
+    )
 
 
 class _Part(NamedTuple):
@@ -69,7 +79,7 @@ class SplitLists:
         self._folder = folder
         self._split = split
         self._id_field = id_field
-        self._own = files.home() / FOLDER / split.content_digest
+        self._own = files.home() / versions.SUBSETS / split.content_digest
 
     @functools.cached_property
     def _spec(self) -> specs.Spec:
@@ -96,7 +106,9 @@ class SplitLists:
         return documents.has_ids(self._split, self._id_field)
 
     def shared_path(self, subset: Subset) -> str:
-        return files.join(self._folder, FOLDER, self._split.content_digest, _file_name(subset))
+        return files.join(
+            self._folder, versions.SUBSETS, self._split.content_digest, _file_name(subset)
+        )
 
     def check(self, subset: Subset) -> None:
         subset.check(self._fields)
@@ -106,6 +118,18 @@ class SplitLists:
     def _unpacked_keys(self, subset: Subset) -> set[str]:
         """Returns the columns that a subset needs of the shards' compressed files."""
         return {self._fields[name].path[0] for name in subset.field_names} - {*self._token_keys}
+
+    def _stored_fields(
+        self, opened: shards.OpenShards, kinds: Mapping[str, pa.DataType], rows: range
+    ) -> Iterator[tuple[int, dict[str, pa.Array]]]:
+        """Like `OpenShards.columns`, with the column of nulls where a shard has it."""
+        for index, within in shards.overlapping(opened.edges, rows):
+            file = opened.field_file(index)
+            if not file.has_nulls and conditions.null_bits(self._fields):
+                _warn_of_unknown_nulls(self._folder)
+            wanted = {**kinds, layout.NULLS: pa.int64()} if file.has_nulls else kinds
+            for first, features in file.columns(wanted, within):
+                yield opened.edges[index] + first, features
 
     def _read_part(
         self, opened: shards.OpenShards, names: set[str], needs_ids: bool, rows: range
@@ -128,10 +152,14 @@ class SplitLists:
         stored = {name: field for name, field in wanted.items() if name not in values}
         kinds = {field.path[0]: self._types[field.path[0]] for field in stored.values()}
         parts: dict[str, list[pa.Array]] = {name: [] for name in stored}
-        for _, features in opened.columns(kinds, rows) if kinds else ():
+        nulls = np.zeros(len(rows), np.int64)
+        for first, features in self._stored_fields(opened, kinds, rows) if kinds else ():
             data = columns.struct(features, len(next(iter(features.values()))))
             for name, field in stored.items():
                 parts[name].append(field.column(data))
+            if layout.NULLS in features:
+                start = first - rows.start
+                nulls[start : start + len(data)] = columns.to_numpy(features[layout.NULLS])
         values |= {name: pa.concat_arrays(arrays) for name, arrays in parts.items()}
         for key in set(self._counted_keys) - lengths.keys():
             lengths[key] = columns.to_numpy(values[key])
@@ -139,7 +167,7 @@ class SplitLists:
         hashes = np.zeros(len(rows), np.int64)
         if needs_ids and self._has_ids:
             hashes = documents.hashes_in(opened, self._split, self._id_field, rows)
-        fields = Values(len(rows), values.__getitem__, lambda name: None)
+        fields = Values(len(rows), values.__getitem__, nulls, conditions.null_bits(self._fields))
         return _Part(rows.start, hashes, fields, lengths)
 
     def _parts(self, subsets: Sequence[Subset]) -> Iterator[_Part]:
@@ -261,6 +289,30 @@ def list_in(whole: StoredSplit, task: TaskDefinition) -> SubsetList:
             "SeqIO wrote its cache, and a subset needs one of textmix. Build that with --overwrite."
         )
     return SplitLists(whole.folder, whole.split, task.id_field).list_of(task)
+
+
+def possible_rows(
+    task: TaskDefinition, version: CachedSplit, others: Sequence[CachedSplit]
+) -> RowMap:
+    """Returns a map that leaves a subset's rows as they are, to compare it with other versions.
+
+    A shard that all versions have holds the same subset in each. So all its rows are mapped, and
+    the cost follows the size of the edits.
+    """
+
+    def content(shard: Shard) -> tuple[str, ...]:
+        return tuple(file.sha256 for file in manifest.files_of([shard]))
+
+    own = list(map(content, version.split.shards))
+    common = set(own).intersection(*(map(content, other.split.shards) for other in others))
+    shared = numbering.rows_of(version.split, [n for n, key in enumerate(own) if key in common])
+    edited = numbering.rows_of(version.split, [n for n, key in enumerate(own) if key not in common])
+
+    listed = list_in(version, task)
+    part = ListPart(listed, listed.numbers_of(edited, layers=1))
+    rows = part.rows(np.arange(part.size))
+    starts = np.concatenate([shared.targets, rows])
+    return RowMap.of(starts, np.concatenate([shared.lengths, np.ones_like(rows)]), starts)
 
 
 def store(base: TaskDefinition, folder: str, given: Sequence[TaskDefinition]) -> int:
