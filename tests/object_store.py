@@ -47,6 +47,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
+            self.server.sent_sizes.append(len(body))
             self.wfile.write(body[: len(body) // 2] if self.fault == "cut" else body)
 
     def listing(self, prefix, delimiter):
@@ -118,6 +119,7 @@ class ObjectStore(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.objects, self.requests, self.fault = {}, [], lambda request: None
+        self.sent_sizes = []
         self.address = f"http://127.0.0.1:{self.server_address[1]}"
         self.roots = {"s3": f"s3://{BUCKET}", "http": f"{self.address}/{BUCKET}"}
 

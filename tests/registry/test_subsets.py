@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import json
 import operator
 
@@ -20,6 +21,7 @@ from textmix.cache.format import versions
 from textmix.cli import main
 from textmix.core import seeds
 from textmix.formats.writers import MegatronWriter
+from textmix.inspection.report import inspect
 
 TOPICS = ["law", "art", "code", "één"]
 
@@ -291,6 +293,38 @@ def test_copies_are_spread_over_the_epoch(web, use_cached):
 
 
 @pytest.mark.parametrize("use_cached", [False, True])
+def test_the_copies_of_a_tiny_subset_are_spread_in_every_epoch(web, use_cached):
+    task = web.subset("x", fraction=0.1, repeats=2)
+    order = documents(rows(make(task, num_epochs=4, use_cached=use_cached)))
+    assert np.mean(np.diff(order) == 0) < 0.03
+
+
+def test_a_random_step_draws_anew_for_each_copy(tmp_path):
+    def with_noise(example, rng):
+        return {"targets": rng.integers(2, 1 << 30, 1, np.int32)}
+
+    web = corpus(tmp_path, list(map(record, range(50))))
+    steps = [*web.preprocessors, preprocessors.map_python(with_noise)]
+    task = web.replace(preprocessors=steps).subset("x", repeats=3)
+    assert len(set(tokens(rows(make(task, num_epochs=2, use_cached=True))))) == 300
+
+
+@pytest.mark.parametrize("fraction", [0.01, 0.8])
+def test_a_host_fetches_little_more_than_a_subset_from_an_object_store(tmp_path, store, fraction):
+    targets = (np.arange(1, 4001)[:, None] * SPAN + np.arange(500)).astype(np.int32)
+    pq.write_table(pa.table({"targets": list(targets)}), tmp_path / "0.parquet")
+    task = corpus(tmp_path, ending="parquet", is_cached=False).subset("x", fraction=fraction)
+    cache = f"{store.roots['s3']}/cache"
+    textmix.cache_task(task, cache)
+    textmix.add_global_cache_dirs([cache])
+
+    store.sent_sizes.clear()
+    given = rows(make(task, num_epochs=1, length=500, use_cached=True))
+    assert sorted(tokens(given)) == sorted(tokens(rows(make(task, num_epochs=1, length=500))))
+    assert sum(store.sent_sizes) < 2 * 4 * len(tokens(given)) + 100_000
+
+
+@pytest.mark.parametrize("use_cached", [False, True])
 def test_the_statistics_count_a_subsets_own_epochs_and_no_loss(web, use_cached):
     task = web.subset("law", where=[("topic", "==", "law")], fraction=0.5, repeats=2.5)
     loader = make(task, num_epochs=2, use_cached=use_cached)
@@ -532,3 +566,20 @@ def test_a_fraction_needs_ids():
     task = textmix.Task("t", textmix.FunctionDataSource(source, ["train"]), {"targets": feature()})
     with pytest.raises(TextmixError, match=r"Task 'half'.*needs their ids"):
         make(task.subset("half", fraction=0.5))
+
+
+@pytest.mark.parametrize("use_cached", [False, True])
+def test_inspect_shows_the_sizes_of_subsets_and_warns_of_an_empty_one(web, use_cached):
+    tasks = [
+        web.subset("law", where=[("topic", "==", "law")], repeats=2),
+        web.subset("half", fraction=0.5),
+        web.subset("none", where=[("topic", "==", "lore")]),
+    ]
+    report = inspect(Mixture("m", tasks, 1), use_cached=use_cached, sample_size=100)
+    sizes = {task["name"]: task["examples"] for task in report["tasks"]}
+    expected = {"law": 500, "half": len(epoch(tasks[1])), "none": 0}
+    assert sizes == (expected if use_cached else pytest.approx(expected, rel=0.3))
+    assert [(each["kind"], each["tasks"]) for each in report["warnings"]] == [("empty", ["none"])]
+
+    with pytest.raises(TextmixError, match=r"Task 'none'.*cannot repeat endlessly"):
+        list(itertools.islice(make(tasks[2], use_cached=use_cached), 1))

@@ -11,7 +11,8 @@ A `Span` says that each example is `[bos] + stored[:size] + [eos]`:
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numba
@@ -109,6 +110,18 @@ class Span:
         none = np.full(len(places), _NONE)
         return cls(store, key, places, store.lengths(key, places), none, none, np.zeros_like(none))
 
+    @classmethod
+    def joined(cls, parts: Sequence[tuple[Span, np.ndarray]]) -> Span:
+        """Returns some examples of each of some spans, which have one store and no check."""
+        first, _ = parts[0]
+        rows = np.concatenate([span._table.take(examples, axis=0) for span, examples in parts])
+        places, size, bos, eos = np.ascontiguousarray(rows.T)
+        return cls(first.store, first.key, places, size, bos, eos, np.zeros_like(size))
+
+    @functools.cached_property
+    def _table(self) -> np.ndarray:
+        return np.column_stack([self.places, self.size, self.bos, self.eos])
+
     @property
     def lengths(self) -> np.ndarray:
         return self.size + (self.bos != _NONE) + (self.eos != _NONE)
@@ -170,8 +183,9 @@ class Span:
 
     def _located_whole(self, examples: np.ndarray) -> Any:
         is_new = np.ones(len(examples), bool)  # A long example has many pieces.
-        is_new[1:] = examples[1:] != examples[:-1]
-        located = self.store.locate(self.key, self.places[examples[is_new]])
+        places = self.places[examples]
+        is_new[1:] = places[1:] != places[:-1]
+        located = self.store.locate(self.key, places[is_new])
         return located._replace(addresses=located.addresses[np.cumsum(is_new) - 1])
 
     def copier(self, examples: np.ndarray, where: Callable[[int], str] = lambda _: "") -> Copier:

@@ -17,11 +17,15 @@ from textmix.core import blocks, columns, seeds, specs
 from textmix.core.blocks import Block
 from textmix.core.compiled import compiled
 from textmix.core.pieces import DOCUMENT, EPOCH, MEMBER, NUMBER, OFFSET, PLACE, SIZE, Copier
+from textmix.core.spans import Span
 from textmix.engine.layouts import RowLayout, filler
+from textmix.readers.indexed import StoredExamples
 from textmix.readers.reader import Link
 from textmix.runtime import cancelling
 from textmix.schedule.drawing import footprint
 from textmix.schedule.lanes import Placed
+
+_FEW_LINKS = 16  # Up to so many, each is copied on its own.
 
 
 class Share(NamedTuple):
@@ -95,14 +99,13 @@ def _sources(shares: Sequence[Share]) -> Iterator[_Source]:
         queues = share.placed.queue_of_member[share.pieces[:, MEMBER]]
         numbers = share.pieces[:, NUMBER]
         order = np.lexsort((numbers, queues))
+        chosen = first + order
+        numbers = numbers[order]
+
         start = 0
         for queue, count in enumerate(np.bincount(queues).tolist()):
-            if not count:
-                continue
-            own = order[start : start + count]
-            own_numbers = numbers[own]
-            for link, held in share.placed.queues[queue].holders(own_numbers):
-                yield _Source(link, first + own[held], own_numbers[held] - link.before.number)
+            for link, held in share.placed.queues[queue].holders(numbers, start, start + count):
+                yield _Source(link, chosen[held], numbers[held] - link.before.number)
             start += count
         first += len(share.pieces)
 
@@ -124,11 +127,28 @@ class _Filling:
                 self._offsets[chosen] += link.skipped[indices]
 
     def _copiers(self, key: str) -> list[tuple[Copier, np.ndarray]]:
-        """Returns what copies a feature from each link, and the pieces that it serves."""
+        """Returns what copies a feature from each link, and the pieces that it serves.
+
+        Links with one store share a copier. A step may draw from hundreds of a cache's subsets.
+        """
         copiers = []
-        for link, chosen, indices in self._sources:
+        by_store: dict[tuple[int, str], list[_Source]] = {}
+        for source in self._sources:
+            examples = source.link.examples
+            span = examples.features[key] if isinstance(examples, StoredExamples) else None
+            if span is not None and span.check is None and len(self._sources) > _FEW_LINKS:
+                by_store.setdefault((id(span.store), span.key), []).append(source)
+            else:
+                cancelling.check()
+                copiers.append((examples.copier(key, source.indices), source.chosen))
+
+        for sources in by_store.values():
             cancelling.check()
-            copiers.append((link.examples.copier(key, indices), chosen))
+            span = Span.joined(
+                [(each.link.examples.features[key], each.indices) for each in sources]
+            )
+            chosen = np.concatenate([each.chosen for each in sources])
+            copiers.append((span.copier(np.arange(len(chosen))), chosen))
         return copiers
 
     def _note_continued(

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from textmix.core import columns, specs
 from textmix.core.errors import TextmixError
-from textmix.core.projection import RECORD, Path, Projection
+from textmix.core.projection import NULL_BITS, RECORD, NullBits, Path, Projection
 from textmix.formats import python_values, table_values, tables
 
 Defaults = Mapping[str, Any]
@@ -92,9 +92,14 @@ class Selection:
     def _field_spec(self) -> specs.Spec:
         return tables.spec(self.kind)
 
+    @property
+    def nulls(self) -> NullBits:
+        return self.demand.nulls if self.demand else frozenset()
+
     @functools.cached_property
     def spec(self) -> specs.Spec:
-        return self._field_spec | ({RECORD: specs.TEXT} if self.gives_records else {})
+        spec = self._field_spec | (python_values.NULL_BITS_SPEC if self.nulls else {})
+        return spec | ({RECORD: specs.TEXT} if self.gives_records else {})
 
     @functools.cached_property
     def parsed(self) -> pa.DataType:
@@ -146,6 +151,9 @@ class Selection:
         if self.demand is None:
             return column
         whole = with_blanks(column, self._field_spec, len(column))
+        if self.nulls:
+            bits = {NULL_BITS: column.field(NULL_BITS)}
+            whole = columns.struct(columns.fields(whole) | bits, len(column))
         if records is None:
             return whole
         return columns.struct(columns.fields(whole) | {RECORD: records}, len(column))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from textmix.cache.read import splits as cached
+from textmix.cache.read import subsets
 from textmix.compiler import checks, losses
 from textmix.compiler.arguments import DatasetArguments
 from textmix.compiler.tasks import Outputs, labelled
@@ -127,11 +128,25 @@ def _tokens(legs: list[Leg], key: str, feature: Feature) -> Tokens:
     )
 
 
-def _read_in_an_epoch(task: Provider, legs: list[Leg], given: DatasetArguments) -> int | None:
+def _read_of_a_subset(task: TaskDefinition, leg: Leg, given: DatasetArguments) -> float | None:
+    if given.use_cached:
+        return subsets.list_in(cached.open_split(task, given.split, judge=False), task).size
+    assert task._subset is not None
+    unchosen = dataclasses.replace(leg, count=lambda: None)
+    records = _read_in_an_epoch(task._cache_owner, [unchosen], given)
+    if records is None:
+        return leg.count()
+    passed_over = _tallied(leg.block, Count.READ)
+    return records * task._subset.passes * leg.read / max(leg.read + passed_over, 1)
+
+
+def _read_in_an_epoch(task: Provider, legs: list[Leg], given: DatasetArguments) -> float | None:
     """Returns how many examples an epoch has where the last leg starts."""
     leg = legs[-1]
     if leg.whole:
         return leg.read
+    if isinstance(task, TaskDefinition) and task._subset and len(legs) == 1:
+        return _read_of_a_subset(task, leg, given)
     if isinstance(task, TaskDefinition) and not sampling.is_opaque(task) and len(legs) == 1:
         if given.use_cached:
             return cached.open_split(task, given.split).rows

@@ -21,6 +21,7 @@ from textmix.schedule.lanes import Placed
 FILLED_POSITIONS = 1 << 21  # A window fills about so many,
 _LANE_ROWS = 16  # or so many rows of each lane, as every lane has a fixed cost,
 _SCHEDULED_POSITIONS = 1 << 24  # but it schedules no more than this, other hosts' rows included.
+_MANY_TASKS = 128  # Each task has a fixed cost too, so with more a window fills twice as many.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -127,7 +128,8 @@ def _next_steps(previous: BatchWindow) -> int:
     row_size = point.engine.row_size or 1024
     lane_rows = run.lane_rows(point.phase)
 
-    filled = FILLED_POSITIONS // (len(run.own_rows(point.phase)) * row_size)
+    positions = FILLED_POSITIONS * (2 if len(point.engine.leaves) > _MANY_TASKS else 1)
+    filled = positions // (len(run.own_rows(point.phase)) * row_size)
     scheduled = _SCHEDULED_POSITIONS // (len(point.lanes) * lane_rows * row_size)
     is_one_lane = len(point.lanes) == 1
     most = min(filled if is_one_lane else max(filled, _LANE_ROWS // lane_rows), scheduled)

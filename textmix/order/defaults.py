@@ -24,6 +24,7 @@ _LOADED_RANGE = 2 << 20, 16 << 20  # For one task.
 _POOL_BYTES_PER_OPEN_CHUNK = 256 << 10
 _MOST_OPEN_CHUNKS = 128
 _SHORT_RUN_RANGE = 16 << 10, 48 << 10
+_SMALL_WINDOW_BYTES = 2 << 20
 _EXAMPLE_BYTES = 4 << 10  # What `shuffle_buffer_size` is taken to count.
 
 # So many hosts may all fetch the same data from an object store.
@@ -79,11 +80,13 @@ def choose(
         # Hosts that read finite datasets count on shards of equal size, to make as many steps.
         loaded_bytes = chunk_table.SMALL_BYTES
 
-    by_row_bytes = int(WINDOW_BYTES * min(share, 1))
-    if lanes > SHARING_HOSTS:  # A lane that is dealt single rows fetches all of a remote split.
-        by_row_bytes = min(by_row_bytes, _BY_ROW_BYTES_PER_LANE * lanes)
     has_short_runs = shuffle and not reads_fields
     window_bytes, run_bytes = (_short_runs if has_short_runs else _long_runs)(lanes, share)
+
+    # A small split that one window would hold anyway is shuffled faster row by row.
+    by_row_bytes = max(int(WINDOW_BYTES * min(share, 1)), min(window_bytes, _SMALL_WINDOW_BYTES))
+    if lanes > SHARING_HOSTS:  # A lane that is dealt single rows fetches all of a remote split.
+        by_row_bytes = min(by_row_bytes, _BY_ROW_BYTES_PER_LANE * lanes)
 
     return Order(
         kind="windows" if is_indexed else "chunks",

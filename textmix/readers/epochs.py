@@ -22,6 +22,7 @@ from textmix.readers.splits import Epochs
 # memory and made many at a time. These decide the order, so a change needs a new kind of order.
 TINY_ROWS = 512
 _TINY_BYTES = 64 << 10
+_COPY_SHIFT = 52
 
 
 class _EpochPosition(NamedTuple):
@@ -64,6 +65,14 @@ def _tiny_tally(epoch: Block, is_own: np.ndarray, counts_bad_records: bool) -> n
     return tally
 
 
+def _told_apart(places: np.ndarray) -> np.ndarray:
+    """Returns another number for each record, even for a subset's copies, which share a place."""
+    order = np.argsort(places, kind="stable")
+    copies = np.empty_like(places)
+    copies[order] = np.arange(len(places)) - np.searchsorted(places[order], places[order])
+    return places + (copies << _COPY_SHIFT)
+
+
 def _tiny_epochs(epochs: Epochs, epoch: Block, numbers: Sequence[int]) -> Block:
     """Returns many epochs at once, each in its own order and with its own keys.
 
@@ -72,7 +81,7 @@ def _tiny_epochs(epochs: Epochs, epoch: Block, numbers: Sequence[int]) -> Block:
     lane = epochs.lane
     numbered = np.array(numbers)
     epoch_seeds = seeds.scramble(numbered, lane.lane_key_seed("tiny"))
-    keys = seeds.scramble(epoch.meta[None, :, PLACE], epoch_seeds[:, None])
+    keys = seeds.scramble(_told_apart(epoch.meta[:, PLACE])[None, :], epoch_seeds[:, None])
     records = np.tile(np.arange(len(epoch)), (len(numbers), 1))
 
     # If the block holds the records of all lanes, they take those in turn.

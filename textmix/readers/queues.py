@@ -10,6 +10,7 @@ A queue made from it has the pieces 2, 4[6:10], 5, 6 and so on.
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 from collections.abc import Iterator, Sequence
 
@@ -167,6 +168,8 @@ class Queue:
 
     def released(self, oldest_in_pool: int) -> Queue:
         """Returns the queue without the links whose examples are all given."""
+        if len(self.links) == 1:
+            return self
         links = self._links_from(min(oldest_in_pool, self._head()))
         return Queue(self.reader, self.resumed, links, self.pieces, self.taken)
 
@@ -197,13 +200,14 @@ class Queue:
         bookmark = self._links_from(progress.oldest)[0].before
         return dataclasses.replace(progress, bookmark=bookmark)
 
-    def holders(self, numbers: np.ndarray) -> Iterator[tuple[Link, slice]]:
-        """Yields each link that holds some of these sorted examples, and which it holds."""
+    def holders(self, numbers: np.ndarray, start: int, stop: int) -> Iterator[tuple[Link, slice]]:
+        """Yields each link that holds some of the sorted `numbers[start:stop]`, and which."""
         link = self.links[0]
-        start = 0
-        while start < len(numbers):
-            stop = int(np.searchsorted(numbers, link.after.number))
-            if stop > start:
-                yield link, slice(start, stop)
-            start = stop
+        while start < stop:
+            end = stop
+            if numbers[stop - 1] >= link.after.number:
+                end = bisect.bisect_left(numbers, link.after.number, start, stop)
+            if end > start:
+                yield link, slice(start, end)
+            start = end
             link = link.following  # type: ignore[assignment]

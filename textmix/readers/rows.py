@@ -114,17 +114,18 @@ class RowEpochs(Epochs):
     @property
     def held_runs(self) -> int:
         """How many runs cover this lane's window and the next."""
-        windows = 4 if self._subset else 2
+        windows = 6 if self._subset else 2
         # Rows are fetched some blocks behind the stream that announces their runs.
         rows_behind = 4 * (threads.lookahead(self.budget.load) + 2) * self.draw_rows
         return windows * self.order.window_runs + 2 + rows_behind // self.order.run_rows
 
     def _announce(self, due: np.ndarray) -> None:
-        if self._subset:  # Its runs mostly lie across two of the split's.
+        if self._subset:  # Each of its runs lies across several of the split's.
             size = self.order.run_rows
-            firsts = due * size
-            lasts = np.minimum(firsts + size, self._count) - 1
-            due = self._subset.rows(np.stack([firsts, lasts], 1).ravel()) // size
+            numbers = (due[:, None] * size + np.arange(size)).ravel()
+            runs = self._subset.rows(numbers[numbers < self._count]) // size
+            _, firsts = np.unique(runs, return_index=True)
+            due = runs[np.sort(firsts)]
         self._read_ahead(due.tolist())
 
     def _block(self, numbers: np.ndarray, epoch: int) -> Block:

@@ -17,7 +17,7 @@ from textmix.core.streams import State, Stream
 from textmix.order.orders import LaneOrder
 from textmix.readers import document_ids, epochs
 from textmix.readers.budgets import Budget
-from textmix.readers.splits import Epochs, OpenSplit, WrappedEpochs
+from textmix.readers.splits import Epochs, FileMap, OpenSplit, WrappedEpochs
 from textmix.readers.subsets import Subset
 
 
@@ -35,6 +35,9 @@ class _SubsetEpochs(WrappedEpochs):
         self.fetch = inner.fetch
         self.row_bytes = inner.row_bytes
         self.store = inner.store
+
+    def file_map(self) -> FileMap | None:
+        return self.inner.file_map()
 
     def _copies(self, block: Block, copy: int) -> Block:
         """Returns the records that have a copy with this number."""
@@ -64,6 +67,7 @@ class _SubsetSplit(OpenSplit):
         self.schema = whole.schema
         self.has_ids = whole.has_ids
         self.is_indexed = whole.is_indexed
+        self.is_remote = whole.is_remote
         self.listing = whole.listing
         self.projection = whole.projection
         self._whole = whole

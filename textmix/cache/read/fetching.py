@@ -13,9 +13,10 @@ import pyarrow as pa
 from textmix import files
 from textmix.cache.format import layout, shards
 from textmix.cache.format.manifest import Split
+from textmix.cache.format.subset_lists import ListPart, SubsetList
 from textmix.cache.read import documents, gathering, tokens
-from textmix.core import specs, streams
-from textmix.core.blocks import DOCUMENT, PLACE, Block
+from textmix.core import seeds, specs, streams
+from textmix.core.blocks import DOCUMENT, KEY, PLACE, Block
 from textmix.core.once import Lazy
 from textmix.core.projection import Projection
 from textmix.core.steps import Schema, Step
@@ -28,6 +29,8 @@ from textmix.readers.rows import IndexedSplit, RowEpochs, RowSubset
 from textmix.readers.splits import Epochs
 
 ReadSpans = Callable[[range], list[Span]]
+_Stores = tuple[documents.CachedDocuments, tokens.CachedTokens]
+_HELD_SINGLE_ROWS = 4096
 
 
 def _row_bytes(split: Split, spec: specs.Spec) -> float:
@@ -55,6 +58,7 @@ class _SharedShards:
         self.opened = shards.OpenShards(folder, split.shards, split.edges)
         self.is_remote = files.is_remote(folder)
         self._split = split
+        self.stores: dict[tuple[str, ...], _Stores] = {}  # Only those of a local cache are shared.
         self._mapped: dict[tuple[str, ...], HeldRows] = {}
         self._fetched: dict[object, weakref.WeakValueDictionary[int, Lazy[list[Span]]]] = {}
 
@@ -140,12 +144,19 @@ def _can_be_blank(spec: specs.Spec) -> bool:
 
 
 class _CachedEpochs(RowEpochs):
-    """One lane's row numbers. It holds the runs of its window, if those must be fetched."""
+    """One lane's row numbers. It holds the runs of its window, if those must be fetched.
+
+    Of a sparse subset, a run would be mostly other rows. So each row is fetched alone, when its
+    tokens are needed, and the subset's list gives the lengths.
+    """
 
     def __init__(self, rows: CachedRows, lane: LaneOrder, budget: Budget):
         super().__init__(rows, lane, budget)
         self._rows = rows
         split = rows.split
+        listed = rows.subset.whole if isinstance(rows.subset, ListPart) else rows.subset
+        self._list = listed if isinstance(listed, SubsetList) else None
+        self._is_sparse = self._list is not None and self._list.is_sparse
 
         types = shards.column_types(specs.empty(rows.read_spec).type)
         self._token_types = {key: types[key] for key in types if layout.is_token_type(types[key])}
@@ -156,13 +167,14 @@ class _CachedEpochs(RowEpochs):
         is_remote = rows.shards.is_remote
         if is_remote or field_types:
             self.draw_rows = streams.block_rows(budget.block_share, self.row_bytes)
+        self.reads_ahead = bool(is_remote or field_types) and not self._is_sparse
 
         opened = rows.shards.opened
-        holder = self._held_runs if is_remote else rows.shards.mapped
-        self._documents = documents.CachedDocuments(opened, split, rows.id_field, holder)
-        self._tokens = tokens.CachedTokens(
-            opened, self._token_types, split.id_ranges, holder, is_remote, self._documents
-        )
+        stores = {} if is_remote else rows.shards.stores
+        keys = tuple(self._token_types)
+        if keys not in stores:
+            stores.setdefault(keys, self._new_stores())
+        self._documents, self._tokens = stores[keys]
 
         self._fields: HeldRows | None = None
         if field_types:
@@ -173,7 +185,27 @@ class _CachedEpochs(RowEpochs):
         self.locate = self._documents.locate
         self.fetch = Step("read the cache", rows.schema, self._fetched)
 
+    def _new_stores(self) -> _Stores:
+        rows = self._rows
+        opened = rows.shards.opened
+        is_remote = rows.shards.is_remote
+        holder = self._held_runs if is_remote else rows.shards.mapped
+        ids = documents.CachedDocuments(opened, rows.split, rows.id_field, holder)
+        listed = self._list if is_remote and self._is_sparse else None
+        id_ranges = rows.split.id_ranges
+        return ids, tokens.CachedTokens(
+            opened, self._token_types, id_ranges, holder, is_remote, ids, listed
+        )
+
+    def _block(self, numbers: np.ndarray, epoch: int) -> Block:
+        block = super()._block(numbers, epoch)
+        if self._list is not None:  # So a random step draws anew for each copy of a document.
+            block.meta[:, KEY] = seeds.scramble(numbers, block.keys).view(np.int64)
+        return block
+
     def _held_runs(self, name: tuple[str, ...], read: ReadSpans) -> HeldRows:
+        if self._is_sparse:
+            return self._rows.shards.fetched(name, read, 1, _HELD_SINGLE_ROWS)
         return self._rows.shards.fetched(name, read, self.order.run_rows, self.held_runs)
 
     def _read_ahead(self, runs: list[int]) -> None:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from textmix.cache.format import shards
 from textmix.cache.format.layout import weighted_sum
+from textmix.cache.format.subset_lists import SubsetList
 from textmix.cache.read.documents import CachedDocuments
 from textmix.core import columns
 from textmix.core.addresses import pointer
@@ -133,6 +134,7 @@ class CachedTokens:
       holder: Makes what holds the rows that have been read.
       is_remote: Whether tokens must be fetched, so that lengths are worth holding apart.
       documents: Knows the documents' ids.
+      listed: Has the lengths of the rows that will be asked for, if they are a subset's.
     """
 
     def __init__(
@@ -143,10 +145,12 @@ class CachedTokens:
         holder: Holder,
         is_remote: bool,
         documents: CachedDocuments,
+        listed: SubsetList | None = None,
     ):
         self.keys: Sequence[str] = [key for key in kinds if kinds[key].value_type == pa.int32()]
         self.is_remote = is_remote
         self._documents = documents
+        self._listed = listed
         self._opened = opened
         self._kinds = kinds
         self._id_ranges = id_ranges
@@ -182,6 +186,9 @@ class CachedTokens:
         rows = np.array(places, np.int64)
         if not len(rows):
             return rows
+        lengths = self._listed.lengths(key, rows) if self._listed else None
+        if lengths is not None:
+            return lengths
         table, spans = self._lengths[key].find(rows)
         return self._extents(table.numbers, spans, rows)[1]
 
