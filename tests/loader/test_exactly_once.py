@@ -13,6 +13,7 @@ import pytest
 import textmix
 from tests.loader.changing import ChangingFiles
 from tests.loader.numbered import document_of, global_rows, hosts, stored_task, task_of, tokens
+from tests.registry.test_subsets import copies_of
 from textmix import Mixture, Packing
 
 PACKINGS = [
@@ -53,9 +54,43 @@ class Run:
         self.saved = [], [], []
         self.is_pruned = False
         self.loaders = []
+        self.tasks = {}
+        self.subsets = {name: self.subset(name) for name in "abc" if self.chance.random() < 0.4}
+        self.names = {name: f"{name}_part" if name in self.subsets else name for name in "abc"}
+
+    def subset(self, name):
+        """Without an `id`, a document that moves is drawn anew, so it then states no share."""
+        has_shares = name != "a" or self.files is None or self.files.has_ids
+        return {
+            "where": self.chance.choice([None, [[("targets_tokens", ">", 2)]]]),
+            "fraction": self.chance.choice([None, 0.6]) if has_shares else None,
+            "repeats": self.chance.choice([None, 2, 1.5 if has_shares else 3]),
+        }
+
+    def task(self, name):
+        task = textmix.TaskRegistry.get(name).replace(exclude=sorted(self.excluded))
+        if name in self.subsets:
+            task = task.subset(self.names[name], **self.subsets[name])
+        self.tasks[name] = task  # Going back needs a subset that the mixture has lost.
+        return task
+
+    def copies(self, name):
+        """Returns how often a document comes in an epoch."""
+        levels = [self.subsets[name[0]]] if name[0] in self.subsets else []
+        return copies_of({"id": name, "targets": self.documents[name]}, levels)
 
     def rates(self, names):
-        return {name: self.chance.choice([0.1, 1, 5]) for name in names}
+        return {self.names[name]: self.chance.choice([0.1, 1, 5]) for name in names}
+
+    def stages(self, names, tasks):
+        """Returns some stages that begin soon, of which the last has all the tasks."""
+        steps = self.chance.sample(range(1, 8), self.chance.choice([0, 1, 2]))
+        stages = {}
+        for step in sorted(steps):
+            named = names if step == max(steps) else names[-1:]
+            rates = self.rates(named).items()
+            stages[len(self.batches) + step] = {tasks[name]: rate for name, rate in rates}
+        return stages
 
     def with_ids(self):
         has_ids = self.files is None or self.files.has_ids
@@ -69,15 +104,14 @@ class Run:
         for name in self.chance.sample(self.with_ids(), self.chance.randint(0, 2)):
             self.excluded.setdefault(name, len(self.batches))
 
-        tasks = {
-            textmix.TaskRegistry.get(name).replace(exclude=sorted(self.excluded)): rate
-            for name, rate in self.rates(names).items()
-        }
+        tasks = {self.names[name]: self.task(name) for name in names}
         mixture = Mixture(
             self.chance.choice(["one", "other"]),
-            tasks,
+            {tasks[name]: rate for name, rate in self.rates(names).items()},
             rate_unit=self.chance.choice(["tokens", "examples"]),
-            max_epochs={name: self.caps[name] for name in names},
+            stages=self.stages(names, tasks),
+            stage_unit="steps",
+            max_epochs={self.names[name]: self.caps[name] for name in names},
         )
         shape = {"length": self.chance.choice([12, 20]), "batch_size": self.chance.choice([12, 24])}
         count = 1 if workers else self.chance.choice([1, 2, 3, 4])
@@ -87,8 +121,9 @@ class Run:
             assert loader.step == len(self.batches)
 
         if self.files and "a" in names:
-            joins = [change.get("joins", {}).get("a") for change in loader.get_state()["log"]]
-            epoch = max((join["epochs"].get("a", 0) for join in joins if join), default=None)
+            own = self.names["a"]
+            joins = [change.get("joins", {}).get(own) for change in loader.get_state()["log"]]
+            epoch = max((join["epochs"].get(own, 0) for join in joins if join), default=None)
             self.versions.append((len(self.batches), epoch, self.files.present))
 
     def save(self, is_killed):
@@ -109,7 +144,7 @@ class Run:
         rows = len(self.batches[-1])
         epochs = collections.defaultdict(list)
         for host, loader in enumerate(self.loaders):
-            for segment in (each for each in loader.explain() if each.task == "a"):
+            for segment in (each for each in loader.explain() if each.task == self.names["a"]):
                 row = host * rows // len(self.loaders) + segment.row
                 epochs[row * lanes // rows].append(segment.epoch)
         return len(epochs) == lanes and min(map(min, epochs.values())) > epoch
@@ -182,12 +217,12 @@ def test_random_changes_kills_hosts_and_workers_give_every_token_exactly_once(se
     given = collections.Counter(tokens(run.batches))
     drawn = given + collections.Counter(tokens(run.skipped))
     for name, document in run.documents.items():
-        epochs = min(run.caps[name[0]], 3)
-        assert all(drawn[token] <= epochs for token in document), name
+        copies = run.copies(name)
+        assert all(drawn[token] <= min(run.caps[name[0]], 3) * copies for token in document), name
         if name in run.excluded:
             assert not set(document).intersection(tokens(run.batches[run.excluded[name] :]))
         elif times := run.times_due(name):
-            assert all(drawn[token] == times for token in document), name
+            assert all(drawn[token] == times * copies for token in document), name
 
     stops = [step for step, _, _ in run.versions[1:]] + [None]
     for (start, _, present), stop in zip(run.versions, stops, strict=False):
@@ -197,10 +232,11 @@ def test_random_changes_kills_hosts_and_workers_give_every_token_exactly_once(se
     stats = [loader.stats() for loader in run.loaders]
     last_tokens = {document[-1] for document in run.documents.values()}
     for name in "abc":
+        counts = [each["tasks"][run.names[name]] for each in stats]
         own = {token: count for token, count in given.items() if task_of(token) == name}
-        assert sum(each["tasks"][name]["tokens"] for each in stats) == sum(own.values())
+        assert sum(each["tokens"] for each in counts) == sum(own.values())
         examples = sum(count for token, count in own.items() if token in last_tokens)
-        assert sum(each["tasks"][name]["examples"] for each in stats) == examples
+        assert sum(each["examples"] for each in counts) == examples
 
     if run.is_pruned:
         return

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import textmix
-from tests.helpers import BYTES, feature, firsts, text_task, texts, token_task
+from tests.helpers import BYTES, feature, text_task, texts, token_task
 from tests.loader.numbered import SPAN, global_rows, hosts, make, rows, saved, tokens
 from textmix import Mixture, TextmixError, preprocessors
 from textmix.cache.format import versions
@@ -205,11 +205,12 @@ def test_a_null_matches_nothing_whichever_steps_hand_it_on(tmp_path, source, ste
     records = [
         {"text": text, "score": score} for text, score in zip("abcd", [0, None, 1, 9], strict=True)
     ]
+    records += [{"text": f"high {number}", "score": 9} for number in range(30)]
     write(tmp_path / "a.jsonl", records)
     files = textmix.JsonlDataSource({"train": tmp_path / "a.jsonl"})
     sources = {
         "jsonl": files,
-        "holdout": files.with_holdout(test=1e-9),
+        "holdout": files.with_holdout(test=0.1),
         "memory": textmix.InMemoryDataSource({"train": records}),
     }
     task = textmix.add_text_task("t", sources[source], BYTES, preprocessors=steps)
@@ -491,7 +492,7 @@ def test_a_long_list_is_written_in_parts(tmp_path):
     table = {"targets": [[n + 2] for n in range(count)], "copies": np.arange(count) % 3}
     pq.write_table(pa.table(table), tmp_path / "0.parquet")
     task = corpus(tmp_path, ending="parquet").subset("x", repeats="copies")
-    in_order = firsts(textmix.get_dataset(task, use_cached=True))
+    in_order = tokens(rows(make(task, length=4096, num_epochs=1, shuffle=False, use_cached=True)))
     assert in_order == [n + 2 for copy in (0, 1) for n in range(count) if n % 3 > copy]
 
 
@@ -583,3 +584,41 @@ def test_inspect_shows_the_sizes_of_subsets_and_warns_of_an_empty_one(web, use_c
 
     with pytest.raises(TextmixError, match=r"Task 'none'.*cannot repeat endlessly"):
         list(itertools.islice(make(tasks[2], use_cached=use_cached), 1))
+
+
+def test_the_commands_show_and_export_a_subset(web, tmp_path, capsys):
+    law = web.subset("law", where=[("topic", "==", "law")], repeats=2)
+    textmix.TaskRegistry.add_provider("law", law)
+    textmix.MixtureRegistry.add("staged", {law: 1}, stages={5: {web: 1}}, stage_unit="steps")
+    assert main.main(["show", "--tasks=staged", "--sequence_length=16", "--use_cached"]) == 0
+    assert "Example 1" in capsys.readouterr().out
+
+    out = tmp_path / "out"
+    command = ["export", "--tasks=law", "--format=megatron", f"--output_dir={out}", "--use_cached"]
+    assert main.main(command) == 0
+    source = textmix.MegatronDataSource({"train": out / "*.bin"})
+    exported = epoch(textmix.Task("exported", source, {"targets": feature()}))
+    assert exported == dict.fromkeys(range(0, 1000, 4), 2)
+
+
+def test_subsets_that_get_another_vocabulary_share_one_new_cache(tmp_path):
+    task = text_task("t", tmp_path / "t.txt", ["a", "bb", "ccc"])
+    parts = [task.subset(f"s{size}", where=[("targets_tokens", "==", size)]) for size in (1, 3)]
+    other = textmix.mixture_or_task_with_new_vocab(Mixture("m", parts, 1), "new", new_vocab=BYTES)
+    folders = {textmix.cache_task(part, tmp_path) for part in other.tasks}
+    assert folders == {str(tmp_path / "new.t")}
+    textmix.add_global_cache_dirs([tmp_path])
+    assert sorted(texts(textmix.get_dataset(other, use_cached=True))) == ["a", "ccc"]
+
+
+def test_a_fractional_cap_holds_across_versions(tmp_path):
+    def loader_of():
+        return make(Mixture("m", [corpus(tmp_path)], 1, max_epochs=0.5), use_cached=True)
+
+    write(tmp_path / "0.jsonl", list(map(record, range(200))))
+    first = loader_of()
+    batches = rows(first, 2)
+    write(tmp_path / "1.jsonl", list(map(record, range(200, 400))))
+    second = loader_of()
+    second.set_state(saved(first), allow_changes=True)
+    assert sorted(documents(batches + rows(second))) == sorted(documents(rows(loader_of())))

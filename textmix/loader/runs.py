@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from textmix import files
+from textmix.cache.read import subsets
 from textmix.cache.read.splits import CacheVersion
 from textmix.compiler import default_bos, rows
 from textmix.compiler.arguments import DatasetArguments
@@ -123,12 +124,15 @@ class Run:
 
     def _task(self, name: str) -> Provider:
         own = {task.name: task for task in tasks_of(self.provider)}
-        if name not in own and name not in providers.TASKS:
+        task = own.get(name) or providers.TASKS.get(name)
+        if task is None and name in self.fingerprints:  # A subset is seldom registered.
+            task = subsets.named(name, self.fingerprints[name].subset)
+        if task is None:
             raise TextmixError(
-                f"An earlier part of this run read the task {name!r}. Register it again to make "
-                "those batches."
+                f"An earlier part of this run read the task {name!r}. Register it again, or keep "
+                "it if it is a subset, to make those batches."
             )
-        return own.get(name) or providers.TASKS[name]
+        return task
 
     def _rebuilt(self, name: str, mixtures: Mapping[str, Any]) -> Provider:
         """Returns a task or mixture as a log describes it."""

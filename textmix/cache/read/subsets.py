@@ -54,6 +54,12 @@ def defined_on(base: TaskDefinition) -> list[TaskDefinition]:
     return sorted(subsets, key=lambda task: task.name)
 
 
+def named(name: str, digest: str | None) -> TaskDefinition | None:
+    """Returns the subset with a name and a definition, if the program holds one."""
+    subsets = (task for task in list(_DEFINED) if task.name == name)
+    return next((task for task in subsets if task._subset and task._subset.digest == digest), None)
+
+
 @functools.cache
 def _warn_of_unknown_nulls(folder: str) -> None:
     logging.warning(
