@@ -55,6 +55,7 @@ class Run:
         self.is_pruned = False
         self.loaders = []
         self.tasks = {}
+        self.last_stage = 0
         self.subsets = {name: self.subset(name) for name in "abc" if self.chance.random() < 0.4}
         self.names = {name: f"{name}_part" if name in self.subsets else name for name in "abc"}
 
@@ -90,6 +91,7 @@ class Run:
             named = names if step == max(steps) else names[-1:]
             rates = self.rates(named).items()
             stages[len(self.batches) + step] = {tasks[name]: rate for name, rate in rates}
+        self.last_stage = max(stages, default=0)
         return stages
 
     def with_ids(self):
@@ -179,6 +181,8 @@ class Run:
     def skip(self, steps):
         if len(self.batches) == len(self.saved[0]):
             return  # The save may hold this skip already, and then it counts once.
+        if len(self.batches) < self.last_stage:
+            return  # No stage begins in a skip, so it would pass over other batches than the next.
         self.skipped += global_rows(self.loaders, steps)
         self.call("seek", len(self.batches))
         self.call("skip", steps)

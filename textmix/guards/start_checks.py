@@ -70,9 +70,8 @@ def _check_separator(source: TokenArrayDataSource, split: str, label: str) -> No
 
 
 def check(provider: Provider, split: str) -> None:
-    for task in tasks_of(provider):
-        if not isinstance(task, TaskDefinition):
-            continue
+    tasks = [task for task in tasks_of(provider) if isinstance(task, TaskDefinition)]
+    for task in dict.fromkeys(task._cache_owner for task in tasks):
         source = task.source._innermost
         if not isinstance(source, PatternSource) or split not in task.source.splits:
             continue

@@ -1,10 +1,12 @@
 """Keeps a run's lists of ids by file and line from ceasing to work in silence."""
 
-from collections.abc import Collection, Iterator, Mapping
+import functools
+from collections.abc import Collection, Hashable, Iterator, Mapping
 
 from textmix import files
 from textmix.cache import file_names
 from textmix.compiler import listed_files
+from textmix.core import once
 from textmix.core.errors import TextmixError, task_label
 from textmix.definitions import TaskDefinition, tasks_of
 from textmix.loader import caches
@@ -28,7 +30,19 @@ def _naming(run: Run, task: TaskDefinition) -> names.Naming:
     return names.of_run(order.since_format if order else run.arguments.since_format)
 
 
+def _data_key(run: Run, phase: Phase, task: TaskDefinition) -> Hashable:
+    """Returns what is equal for the subsets that read the same files, with the same list."""
+    joined = tuple(join.version for join in phase.joins.get(task.name, ()))
+    versions = run.fingerprints[task.name].version, joined[-1:]
+    return task._list_owner, versions, _naming(run, task)
+
+
 def _file_names(run: Run, phase: Phase, task: TaskDefinition) -> list[str]:
+    read = functools.partial(_read_file_names, run, phase, task)
+    return once.in_this_look(("file names", _data_key(run, phase, task)), read)
+
+
+def _read_file_names(run: Run, phase: Phase, task: TaskDefinition) -> list[str]:
     if run.arguments.use_cached:
         cached = caches.opened_in(run, phase, task)
         return file_names.stored(cached.folder, cached.version, cached.name) if cached else []
@@ -36,6 +50,7 @@ def _file_names(run: Run, phase: Phase, task: TaskDefinition) -> list[str]:
         return listed_files.in_source(task, run.arguments.split, _naming(run, task))
 
 
+@once.one_look()
 def digests(run: Run, phase: Phase) -> dict[str, str]:
     """Returns `Run.file_names`."""
     return {task.name: digest_of(_file_names(run, phase, task)) for task, _ in _lists_by_file(run)}
@@ -43,9 +58,12 @@ def digests(run: Run, phase: Phase) -> dict[str, str]:
 
 def check_names(run: Run, phase: Phase, tasks: Collection[str]) -> None:
     """Raises if the list of one of some tasks calls a file by another name than its ids do."""
-    for task, exclusions in _lists_by_file(run):
-        if task.name not in tasks:
-            continue
+    by_data = {
+        _data_key(run, phase, task): (task, exclusions)
+        for task, exclusions in _lists_by_file(run)
+        if task.name in tasks
+    }
+    for task, exclusions in by_data.values():
         with files.pinned(dict(run.resources.listed)):
             if not run.arguments.use_cached:
                 listed_files.check_source(task, run.arguments.split, exclusions, _naming(run, task))
@@ -53,6 +71,7 @@ def check_names(run: Run, phase: Phase, tasks: Collection[str]) -> None:
                 listed_files.check_cache(task, cached, exclusions)
 
 
+@once.one_look()
 def check_renames(run: Run, phase: Phase, saved: Mapping[str, str]) -> None:
     """Raises if the files of a restored run have other names, and a list has not followed them."""
     for task, exclusions in _lists_by_file(run):

@@ -35,7 +35,9 @@ _MAPPED_ROWS = 1 << 16  # So many of a subset's rows show how it is spread over 
 class RowSubset(Protocol):
     """Some rows of a split, numbered from 0 to `size`. A row may have several numbers."""
 
-    size: int
+    @property
+    def size(self) -> int:
+        """How many numbers it has."""
 
     def rows(self, numbers: np.ndarray) -> np.ndarray:
         """Returns the row of each number."""

@@ -83,6 +83,8 @@ def _derived(
             made[name] = _remixed(provider, name, lambda m: derive(m, f"{name}.{m.name}"))
         elif name not in made and isinstance(provider, Task):
             made[name] = provider.replace(name=name, **changes(provider))
+            if provider._base and name != new_name:  # Subsets go on sharing one cache.
+                made[name]._base = derive(provider._base, f"{new_name}.{provider._base.name}")
         elif name not in made:
             raise TextmixError(f"{provider.name!r} is neither a Task nor a Mixture.")
         return made[name]
