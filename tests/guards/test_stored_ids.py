@@ -10,8 +10,8 @@ import pytest
 
 import textmix
 from tests import stored
-from tests.sources.test_tokens import write_megatron
 from tests.stored import GPT2_IDS, E, given, write_table
+from tests.token_files import write_megatron
 from textmix import Task, TextmixError, TokenArrayDataSource, preprocessors
 
 ENDED = {"targets": textmix.Feature(GPT2_IDS)}

@@ -301,12 +301,13 @@ def test_inspect_and_the_log_warn_of_files_that_suit_the_lanes_badly(
     assert caplog.text.count("more files of about equal size") == bool(kind)
 
 
-def test_each_parquet_footer_is_read_once_and_in_parallel(store):
-    for number in range(300):
+def test_each_footer_of_a_small_split_is_read_once_and_in_parallel(store):
+    for number in range(200):
         pq.write_table(pa.table({"targets": [[number + 2]]}), out := pa.BufferOutputStream())
         store.objects[f"data/{number}.parquet"] = out.getvalue().to_pybytes()
     waiting = threading.Barrier(2, timeout=60)
-    meetings = iter([waiting.wait] * 2)  # The first two reads each wait until the other has come.
+    # The first file and the largest come alone. The next two reads each wait for the other.
+    meetings = iter([int, int, waiting.wait, waiting.wait])
 
     def meet(request):
         if request.key.endswith(".parquet"):
@@ -320,5 +321,5 @@ def test_each_parquet_footer_is_read_once_and_in_parallel(store):
         textmix.Task("t", source, features), sequence_length={"targets": 4}, batch_size=8, lanes=8
     )
     reads = collections.Counter(r.key for r in store.requests if r.key.endswith(".parquet"))
-    assert not waiting.broken and len(reads) == 300
-    assert reads.total() <= 300 + 16  # The fingerprint samples 16 of the files.
+    assert not waiting.broken and len(reads) == 200
+    assert set(reads.values()) == {2}  # The fingerprint reads so small a split too.

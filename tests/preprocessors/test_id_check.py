@@ -5,7 +5,7 @@ import pytest
 
 import textmix
 from tests.helpers import read
-from tests.sources.test_tokens import write_megatron
+from tests.token_files import write_megatron
 from textmix import TextmixError
 
 FEATURES = {"targets": textmix.Feature(textmix.PassThroughVocabulary(50_257), add_eos=False)}

@@ -10,8 +10,8 @@ import textmix
 from tests import chats, stored, tokenizer_folders
 from tests.chats import BYTES, assistant, user
 from tests.sources.test_token_headers import write_llmc
-from tests.sources.test_tokens import write_megatron
 from tests.stored import GPT2_IDS, E, given, write_table
+from tests.token_files import write_megatron
 from textmix import TextmixError, add_chat_task, add_text_task, add_token_task, preprocessors
 
 HI, YO = [75, 108, 1], [92, 114, 1]

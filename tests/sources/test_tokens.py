@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import struct
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -12,23 +11,11 @@ from hypothesis import strategies as st
 
 import textmix
 from tests.helpers import rows_of, unpacked
+from tests.token_files import write_megatron
 from textmix import MegatronDataSource, ShardInfo, TextmixError, TokenArrayDataSource
 
 DOCUMENTS = [[5, 6, 0], [7, 8, 0, 0], [9, 0]]
 FEATURES = {"targets": textmix.Feature(textmix.PassThroughVocabulary(1 << 16), add_eos=False)}
-
-
-def write_megatron(prefix, documents, code=8, dtype="<u2"):
-    """Each document is a list of sequences."""
-    sequences = [np.array(each, dtype) for document in documents for each in document]
-    offsets = [0, *itertools.accumulate(each.nbytes for each in sequences)][:-1]
-    edges = [0, *itertools.accumulate(map(len, documents))]
-    count = len(sequences)
-    tables = struct.pack(f"<{count}i{count + len(edges)}q", *map(len, sequences), *offsets, *edges)
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, count, len(edges))
-    prefix.with_suffix(".idx").write_bytes(header + tables)
-    prefix.with_suffix(".bin").write_bytes(b"".join(each.tobytes() for each in sequences))
-    return MegatronDataSource({"train": prefix})
 
 
 def targets(examples):
@@ -213,7 +200,11 @@ def test_megatron_core_reads_our_export_and_we_read_what_it_builds(export, tmp_p
     for document in DOCUMENTS:
         builder.add_document(np.array(document), [1, len(document) - 1])
     builder.finalize(str(tmp_path / "b.idx"))
-    assert targets(read(MegatronDataSource({"train": tmp_path / "b"}))) == DOCUMENTS
+    source = MegatronDataSource({"train": tmp_path / "b"})
+    assert targets(read(source)) == DOCUMENTS
+    (batch,) = loader_of(textmix.Task("by_index", source, FEATURES), shuffle=False)
+    assert batch["decoder_target_tokens"][0, :9].tolist() == list(itertools.chain(*DOCUMENTS))
+    assert batch["decoder_segment_ids"][0, :10].tolist() == [1, 1, 1, 2, 2, 2, 2, 3, 3, 0]
 
 
 @pytest.mark.parametrize(

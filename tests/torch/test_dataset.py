@@ -5,6 +5,7 @@ import json
 import accelerate
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -111,6 +112,23 @@ def test_a_released_state_dict_loads_alone_or_in_a_list():
     both.load_state_dict(states)
     assert lines.rows(second, 3) == expected[1]
     assert lines.rows(both, 3) == lines.joined(expected)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_checkpoint_of_one_lane_loads_where_the_default_is_a_lane_a_rank(tmp_path):
+    saved = Dataset(lines.loader(lanes=1, shard_info=ShardInfo(1, 2)))
+    lines.rows(saved, 3)
+    dcp.save({"data": saved}, checkpoint_id=tmp_path / "checkpoint")
+
+    restored = Dataset(lines.loader(shard_info=ShardInfo(1, 2)))
+    assert set(restored.state_dict()) == {"shard_1_of_2", "finished"}
+    dcp.load({"data": restored}, checkpoint_id=tmp_path / "checkpoint")
+    assert lines.rows(restored, 3) == lines.rows(saved, 3)
+
+    dcp.save({"data": restored}, checkpoint_id=tmp_path / "later")
+    again = Dataset(lines.loader(shard_info=ShardInfo(1, 2)))
+    dcp.load({"data": again}, checkpoint_id=tmp_path / "later")
+    assert lines.rows(again, 3) == lines.rows(saved, 3)
 
 
 def test_a_rank_that_a_restore_leaves_with_some_lanes_saves_them_under_its_own_key():

@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 
 from textmix import files
 from textmix.cache import file_names
-from textmix.cache.format import ledger
+from textmix.cache.format import ledger, shards
 from textmix.cache.read.splits import CachedSplit
 from textmix.core.errors import TextmixError, task_label
 from textmix.definitions import TaskDefinition
 from textmix.readers.exclusions import Exclusions
 from textmix.sources import names
 from textmix.sources.names import Naming
+from textmix.sources.tokens import TokenArrayDataSource
 
 
 def _source_files(task: TaskDefinition, split: str) -> Sequence[files.File]:
@@ -52,6 +53,30 @@ def _other_name(task: TaskDefinition, split: str, listed_name: str, name: str) -
     )
 
 
+def _is_of_raw_tokens(task: TaskDefinition) -> bool:
+    return isinstance(task.source._innermost, TokenArrayDataSource)
+
+
+def _check_numbers(
+    task: TaskDefinition, split: str, exclusions: Exclusions, own: Sequence[str], has_offsets: bool
+) -> None:
+    """Refuses a list that counts the documents of raw token files otherwise than the ids do."""
+    for name in exclusions.misnumbered_files(own, has_offsets):
+        why = (
+            f"by their numbers, as in '{name}:3', but the ids of a raw token file now have the "
+            f"offset of a document's first token, as in '{name}@8120'"
+        )
+        if not has_offsets:
+            why = (
+                f"by their offsets, as in '{name}@8120', but this run or cache was begun by an "
+                f"earlier textmix, and its ids have the documents' numbers, as in '{name}:3'"
+            )
+        raise TextmixError(
+            f"{task_label(task.name, split)}its list of excluded documents names some {why}. "
+            "Those documents would not be excluded. Write the list in the form that the ids have."
+        )
+
+
 def check_source(task: TaskDefinition, split: str, exclusions: Exclusions, naming: Naming) -> None:
     listed = _source_files(task, split) if len(exclusions.file_hashes) else ()
     own_names = _names(task, split, listed, naming)
@@ -59,10 +84,18 @@ def check_source(task: TaskDefinition, split: str, exclusions: Exclusions, namin
     by_other_name = dict(zip(other_names, own_names, strict=True))
     for listed_name, name in _misnamed(exclusions, own_names, by_other_name).items():
         raise _other_name(task, split, listed_name, name)
+    if _is_of_raw_tokens(task):
+        _check_numbers(task, split, exclusions, own_names, has_offsets=not naming.is_short)
 
 
 def check_cache(task: TaskDefinition, cached: CachedSplit, exclusions: Exclusions) -> None:
     split = cached.name
+    if _is_of_raw_tokens(task) and len(exclusions.file_hashes) and cached.split.shards:
+        first = shards.OpenShards(cached.folder, cached.split.shards, cached.split.edges)
+        has_offsets = any(unit == "token" for _, unit in first.field_file(0).sources)
+        stored_names = file_names.stored(cached.folder, cached.version, split)
+        _check_numbers(task, split, exclusions, stored_names, has_offsets)
+
     listed = _source_files(task, split) if len(exclusions.file_hashes) else ()
     split_ledger = ledger.read(cached.folder, cached.version).get(split) if listed else None
     if split_ledger is None:

@@ -84,7 +84,7 @@ def telling_schemas(
         return not any(f"{name}.".startswith(f"{column}.") for column in types)
 
     for file in listed:
-        schemas.append(_open_briefly(file).schema)
+        schemas.append((_open_briefly if schemas else _open)(file).schema)
         for field in schemas[-1]:
             if pa.types.is_null(types.get(field.name, pa.null())):
                 types[field.name] = field.type
@@ -256,7 +256,7 @@ class _Shares:
         self._bad = bad
         self._every = [field.name for field in chosen.kind]
 
-        largest = _open_briefly(max(listed, key=lambda file: file.size))
+        largest = _open(max(listed, key=lambda file: file.size))
         footer = largest.footer
         group_count = max(footer.num_row_groups, 1)
         sample_bytes = max(self._groups(largest, range(footer.num_row_groups)).size, 1)
@@ -284,16 +284,12 @@ class _Shares:
         share = ShardInfo(place, int(self.counts[number]))
         return self._groups(opened, range(*shards.bounds(opened.footer.num_row_groups, share)))
 
-    @functools.cached_property
-    def _first(self) -> ParquetFile:
-        return _open_briefly(self._listed[0])
-
     def _read(self, number: int, place: int) -> Iterator[Records]:
         run = self._own_groups(number, place)
         if run.count:
             columns = run.opened.schema.names
             (rows,) = run.ranges(self._chosen.needed(columns) or columns[:1], spools=False)
-            own = _for_file(self._chosen, run.opened, self._first)
+            own = _for_file(self._chosen, run.opened, _open(self._listed[0]))
             yield from row_ranges.chunk(rows, own.decode, self._bad, "row").read()
 
     def sizes(self, numbers: np.ndarray, places: np.ndarray) -> np.ndarray:

@@ -188,7 +188,7 @@ class TokenArray:
 
 def _likely_separator(samples: Sequence[tuple[np.ndarray, np.ndarray]]) -> Separator | None:
     """Takes the start and the end of some files. Most end or start with their separator."""
-    ids = np.concatenate([part for sample in samples for part in sample])
+    ids = np.concatenate([start for start, _ in samples])
     lasts = [Separator(int(end[-1]), ends_documents=True) for _, end in samples]
     firsts = [Separator(int(start[0]), ends_documents=False) for start, _ in samples]
     for candidate, files_with_it in collections.Counter([*lasts, *firsts]).most_common(2):

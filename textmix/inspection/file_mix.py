@@ -9,6 +9,8 @@ from textmix.compiler.task_leaves import TaskLeaf
 from textmix.core.pieces import DROPPED, MEMBER, OFFSET, PLACE
 from textmix.core.shards import ShardInfo
 from textmix.engine.engine import Engine
+from textmix.engine.leaves import Leaf
+from textmix.readers.splits import FileMap
 from textmix.schedule import states
 
 
@@ -31,6 +33,14 @@ def _first_examples(engine: Engine, shard: ShardInfo, rows: int) -> np.ndarray:
     return np.column_stack([placed.queue_of_member[starts[:, MEMBER]], starts[:, PLACE]])
 
 
+def _file_map(leaf: Leaf) -> FileMap | None:
+    return leaf.file_map() if isinstance(leaf, TaskLeaf) else None
+
+
+def has_several_files(engine: Engine) -> bool:
+    return any(file_map and len(file_map.sizes) > 1 for file_map in map(_file_map, engine.leaves))
+
+
 def measure(engine: Engine, lanes: Sequence[ShardInfo], rows: int) -> FileMix:
     """Schedules so many rows of each of some lanes."""
     examples = np.concatenate([_first_examples(engine, lane, rows) for lane in lanes])
@@ -39,7 +49,7 @@ def measure(engine: Engine, lanes: Sequence[ShardInfo], rows: int) -> FileMix:
     true_shuffle = 0.0
     all_files = 0
     for queue, leaf in enumerate(engine.leaves):
-        file_map = leaf.file_map() if isinstance(leaf, TaskLeaf) else None
+        file_map = _file_map(leaf)
         if file_map is None:
             continue
         places = examples[examples[:, 0] == queue, 1]

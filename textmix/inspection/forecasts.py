@@ -16,7 +16,8 @@ from textmix.converters.base import FeatureConverter
 from textmix.core import providers
 from textmix.core.shards import ShardInfo
 from textmix.definitions import Provider, Units, caps_of
-from textmix.inspection import dry_run, simulation
+from textmix.engine.engine import Engine
+from textmix.inspection import dry_run, file_mix, simulation
 from textmix.inspection.dry_run import EPOCHS, EXAMPLES, TOKENS, Course
 from textmix.inspection.lengths import ratio
 from textmix.inspection.measuring import Measured
@@ -25,6 +26,11 @@ from textmix.registry.mixture import Mixture
 from textmix.schedule.options import Packing, splits
 
 _CONTEXT_POINTS = 64
+
+_READ_TOKENS = 1 << 30
+# So many lanes at most show how widely a batch is mixed.
+_INDEXED_LANES = 64
+_STREAMED_LANES = 8
 
 
 def mixes_itself(provider: Provider) -> bool:
@@ -64,6 +70,14 @@ def _shares(amounts: np.ndarray) -> np.ndarray:
     """Divides by the sum over the last axis."""
     totals = amounts.sum(axis=-1, keepdims=True)
     return amounts / np.where(totals > 0, totals, 1)
+
+
+def _as_in_loader(
+    compiler: Compiler, provider: Provider, converter: FeatureConverter | None, lanes: int
+) -> Engine:
+    endless = dataclasses.replace(compiler.arguments, num_epochs=None, shard=ShardInfo(0, lanes))
+    as_in_loader = Compiler(endless, compiler.resources, changes=RunChanges())
+    return rows.engine_of(as_in_loader, provider, converter)
 
 
 class Forecast:
@@ -106,34 +120,34 @@ class Forecast:
         self._simulation = simulation.Simulation(self.engine, self._samples)
         self._stages = list(map(self._simulation.at_rates, self.engine.root.stages.values()))
 
-        is_stored = compiler.arguments.use_cached or all(leaf.is_stored for leaf in leaves)
+        # Token files without an index must be read to be scheduled, so only a short run is.
+        is_short = (steps or 0) * batch_size * self.engine.row_size <= _READ_TOKENS
+        is_readable = all(leaf.is_stored for leaf in leaves) and is_short
+        is_stored = compiler.arguments.use_cached or self.engine.is_indexed or is_readable
         can_run = all(len(sample.sizes) for sample in self._samples) and not mixes_itself(provider)
         self.is_exact = bool(steps) and is_stored and can_run
         caps = caps_of(provider)
         self._caps = np.array([caps.get(task.name, np.inf) for task in tasks], float)
+        self._lanes = lanes
+        self._real = _as_in_loader(compiler, provider, converter, lanes) if can_run else None
         if not steps:
             self._course = self._stages[0]
-        elif self.is_exact:
-            self._course = self._replayed(compiler, provider, converter, lanes, steps)
+        elif self._real and self.is_exact:
+            arguments.check_batch_size(batch_size, lanes, 1)
+            epoch_examples = self._simulation.epoch_examples
+            self._course = dry_run.replay(self._real, steps, batch_size, lanes, epoch_examples)
         else:
             self._course = self._simulation.run(steps, batch_size, self._caps[self._task_of_queue])
 
-    def _replayed(
-        self,
-        compiler: Compiler,
-        provider: Provider,
-        converter: FeatureConverter | None,
-        lanes: int,
-        steps: int,
-    ) -> Course:
-        arguments.check_batch_size(self._batch_size, lanes, 1)
-        endless = dataclasses.replace(
-            compiler.arguments, num_epochs=None, shard=ShardInfo(0, lanes)
-        )
-        as_in_loader = Compiler(endless, compiler.resources, changes=RunChanges())
-        engine = rows.engine_of(as_in_loader, provider, converter)
-        epoch_examples = self._simulation.epoch_examples
-        return dry_run.replay(engine, steps, self._batch_size, lanes, epoch_examples)
+    def shuffle(self) -> dict[str, Any] | None:
+        """Returns from how many files the first batch is, unless each task has at most one."""
+        if self._real is None or not file_mix.has_several_files(self._real):
+            return None
+        most = _INDEXED_LANES if self._real.is_indexed else _STREAMED_LANES
+        numbers = range(0, self._lanes, math.ceil(self._lanes / most))
+        lane_rows = max(self._batch_size // self._lanes, 1)
+        mix = file_mix.measure(self._real, [ShardInfo(n, self._lanes) for n in numbers], lane_rows)
+        return {"rows": lane_rows * len(numbers), **mix._asdict()}
 
     def _by_task(self, by_queue: np.ndarray) -> np.ndarray:
         """Adds up over the last axis, as a task that is reached twice has two queues."""

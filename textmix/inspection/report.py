@@ -228,6 +228,7 @@ def inspect(
         "features": features,
         "padding": forecast.padding(sides),
         "context": forecast.context(),
+        "shuffle": forecast.shuffle(),
         "rows": drawing.some_rows(plan, sides, provider.output_features),
         "warnings": findings.warnings(entries, bool(steps), forecast.is_exact, root.unit),
         "notes": list(_notes(provider, left_out, tasks, split)),

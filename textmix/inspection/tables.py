@@ -121,6 +121,18 @@ def context_sentence(report: Report) -> str:
     )
 
 
+def shuffle_sentence(report: Report) -> str:
+    shuffle = report["shuffle"]
+    rows = "the first batch draws"
+    if shuffle["rows"] < report["batch_size"]:
+        rows = f"{shuffle['rows']:,} rows of the first batch draw"
+    files = "shards" if report["use_cached"] else "files"
+    return (
+        f"Shuffle: {rows} from {shuffle['files']:,} of {shuffle['all_files']:,} {files}. In a true "
+        f"shuffle, as many examples come from about {shuffle['true_shuffle']:,.0f}."
+    )
+
+
 def features_table(features: Report, rough: bool) -> Table:
     table = [["Feature", "Length", "Median", "95%", "Longest", "Too long", "Tokens cut", "Unknown"]]
     for key, each in features.items():
@@ -163,6 +175,8 @@ def as_text(report: Report) -> str:
     parts += [_aligned(table) for table in tables if len(table) > 1]
     if report["context"]:
         parts.append(context_sentence(report))
+    if report["shuffle"]:
+        parts.append(shuffle_sentence(report))
     parts += ["\n".join(remarks(report))]
     for each in report["warnings"]:
         text = f"Warning: {each['title']}: {each['message']} {each['remedy']}"

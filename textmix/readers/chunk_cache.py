@@ -53,7 +53,41 @@ class Table(NamedTuple):
     contents: np.ndarray
 
 
-def _table(spans_by_unit: dict[int, list[Span]]) -> Table:
+class SpanArrays(NamedTuple):
+    """All the spans of a mapped file, which are too many to make one by one.
+
+    Attributes:
+      edges: The row at which each starts, and the end.
+      content: What holds them all.
+      numbers: Those of each.
+    """
+
+    edges: np.ndarray
+    content: Any
+    numbers: np.ndarray
+
+
+Spans = list[Span] | SpanArrays
+
+
+def _table_of_arrays(arrays_by_unit: dict[int, SpanArrays]) -> Table:
+    every = arrays_by_unit.values()
+    counts = [len(arrays.numbers) for arrays in every]
+    contents = np.fromiter((arrays.content for arrays in every), object, len(every))
+    table = Table(
+        np.concatenate([arrays.edges[:-1] for arrays in every]),
+        np.concatenate([arrays.edges[1:] for arrays in every]),
+        np.repeat(list(arrays_by_unit), counts),
+        np.concatenate([arrays.numbers for arrays in every]),
+        np.repeat(contents, counts),
+    )
+    return _subset(table, table.starts < table.stops)
+
+
+def _table(spans_by_unit: dict[int, Any]) -> Table:
+    if isinstance(next(iter(spans_by_unit.values()), None), SpanArrays):
+        return _table_of_arrays(spans_by_unit)
+
     spans = [span for unit_spans in spans_by_unit.values() for span in unit_spans]
     units = [unit for unit, unit_spans in spans_by_unit.items() for _ in unit_spans]
     return Table(
@@ -120,13 +154,13 @@ def _request_pool(process: int, is_urgent: bool) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_REQUESTS, thread_name_prefix="textmix-cache")
 
 
-def _read_if_wanted(unit: "weakref.ref[Lazy[list[Span]]]") -> None:
+def _read_if_wanted(unit: "weakref.ref[Lazy[Spans]]") -> None:
     wanted = unit()
     if wanted is not None and threading.main_thread().is_alive():
         wanted.get()
 
 
-def _start_reading(unit: Lazy[list[Span]], is_urgent: bool = False) -> None:
+def _start_reading(unit: Lazy[Spans], is_urgent: bool = False) -> None:
     if threading.main_thread().is_alive():
         _request_pool(os.getpid(), is_urgent).submit(_read_if_wanted, weakref.ref(unit))
 
@@ -145,9 +179,9 @@ class HeldRows:
     def __init__(
         self,
         units: Units,
-        read: Callable[[range], list[Span]],
+        read: Callable[[range], Spans],
         capacity: int,
-        shared: "weakref.WeakValueDictionary[int, Lazy[list[Span]]]",
+        shared: "weakref.WeakValueDictionary[int, Lazy[Spans]]",
         is_remote: bool,
     ):
         self._units = units
@@ -155,13 +189,13 @@ class HeldRows:
         self._capacity = capacity
         self._shared = shared
         self._is_remote = is_remote
-        self._held: collections.OrderedDict[int, Lazy[list[Span]]] = collections.OrderedDict()
+        self._held: collections.OrderedDict[int, Lazy[Spans]] = collections.OrderedDict()
         self._has_dropped = False
         self._has_served = False
         self._table = _table({})
         self._lock = threading.Lock()
 
-    def _hold(self, number: int) -> Lazy[list[Span]]:
+    def _hold(self, number: int) -> Lazy[Spans]:
         """Returns a unit, and holds it in place of the one that has been held longest."""
         with self._lock:
             unit = self._shared.get(number)
@@ -212,7 +246,7 @@ class HeldRows:
 
 
 # From a name that the lanes of a host agree on, and a reader of units, to what holds those.
-Holder = Callable[[tuple[str, ...], Callable[[range], list[Span]]], HeldRows]
+Holder = Callable[[tuple[str, ...], Callable[[range], Spans]], HeldRows]
 
 
 def _subset(table: Table, chosen: np.ndarray) -> Table:

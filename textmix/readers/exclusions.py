@@ -23,7 +23,8 @@ from textmix.readers import document_ids
 
 Ids = Iterable[str | int]
 _READ_CHARACTERS = 1 << 20
-_PLACE = r"[:@]\d+$"  # A line, or an offset.
+_LINE = r":\d+$"
+_OFFSET = r"@\d+$"
 
 
 def as_texts(ids: Any) -> list[str]:
@@ -53,23 +54,35 @@ def _ids_in_file(path: files.PathLike) -> Iterator[list[str]]:
         raise TextmixError(f"{path} must be UTF-8 text, with one id a line: {error}.") from error
 
 
-def _file_hashes(ids: pa.Array) -> np.ndarray:
-    by_place = ids.filter(pc.match_substring_regex(ids, _PLACE))
-    return document_ids.hashes(pc.replace_substring_regex(by_place, _PLACE, "").unique())
+def _file_hashes(ids: pa.Array, place: str) -> np.ndarray:
+    by_place = ids.filter(pc.match_substring_regex(ids, place))
+    return document_ids.hashes(pc.replace_substring_regex(by_place, place, "").unique())
+
+
+def _no_hashes() -> np.ndarray:
+    return np.zeros(0, np.int64)
+
+
+def _among(names: Iterable[str], file_hashes: np.ndarray) -> list[str]:
+    names = list(names)
+    as_in_ids = [name.encode(errors="backslashreplace") for name in names]
+    hashes = document_ids.hashes(pa.array(as_in_ids, pa.large_binary()))
+    return list(itertools.compress(names, np.isin(hashes, file_hashes)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Exclusions:
-    """Both arrays are sorted, and have each hash once.
+    """The arrays are sorted, and have each hash once.
 
     Attributes:
       hashes: Those of the ids.
-      file_hashes: Those of what stands before the number in ids such as `part.txt:12`. A list that
-        is read back from a save has none.
+      by_line, by_offset: Those of the files' names in ids such as `part.txt:12`, and in those such
+        as `part.npy@8120`. A list that is read back from a save has none.
     """
 
     hashes: np.ndarray
-    file_hashes: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
+    by_line: np.ndarray = dataclasses.field(default_factory=_no_hashes)
+    by_offset: np.ndarray = dataclasses.field(default_factory=_no_hashes)
 
     @classmethod
     def of(cls, listed: files.PathLike | Ids) -> "Exclusions":
@@ -80,24 +93,34 @@ class Exclusions:
             parts = [as_texts(listed)]
 
         joined = bytearray()
-        of_files = [np.zeros(0, np.int64)]
+        by_line = [_no_hashes()]
+        by_offset = [_no_hashes()]
         for part in parts:
             ids = pa.array(part, pa.large_binary())
             joined += document_ids.hashes(ids).tobytes()
-            of_files.append(_file_hashes(ids))
+            by_line.append(_file_hashes(ids, _LINE))
+            by_offset.append(_file_hashes(ids, _OFFSET))
         hashes = np.frombuffer(joined, np.int64)
         hashes.sort()
         is_repeat = hashes[1:] == hashes[:-1]
         if is_repeat.any():
             hashes = hashes[np.append(True, ~is_repeat)]
-        return cls(hashes, np.unique(np.concatenate(of_files)))
+        return cls(hashes, np.unique(np.concatenate(by_line)), np.unique(np.concatenate(by_offset)))
+
+    @functools.cached_property
+    def file_hashes(self) -> np.ndarray:
+        return np.union1d(self.by_line, self.by_offset)
 
     def named_files(self, names: Iterable[str]) -> list[str]:
         """Returns those of some files' names with which an id on the list starts."""
-        names = list(names)
-        as_in_ids = [name.encode(errors="backslashreplace") for name in names]
-        hashes = document_ids.hashes(pa.array(as_in_ids, pa.large_binary()))
-        return list(itertools.compress(names, np.isin(hashes, self.file_hashes)))
+        return _among(names, self.file_hashes)
+
+    def misnumbered_files(self, names: Iterable[str], have_offsets: bool) -> list[str]:
+        """Returns those whose ids on the list all have the other kind of number."""
+        right, wrong = self.by_line, self.by_offset
+        if have_offsets:
+            right, wrong = wrong, right
+        return _among(names, np.setdiff1d(wrong, right))
 
     @functools.cached_property
     def digest(self) -> str:

@@ -24,7 +24,7 @@ from textmix.files import ranges
 from textmix.order.orders import LaneOrder
 from textmix.readers import document_ids
 from textmix.readers.budgets import Budget
-from textmix.readers.chunk_cache import HeldRows, Span, Units
+from textmix.readers.chunk_cache import HeldRows, Span, Spans, Units
 from textmix.readers.chunks import Location
 from textmix.readers.rows import IndexedSplit, RowEpochs
 from textmix.readers.splits import Epochs, OpenSplit
@@ -57,7 +57,7 @@ class _SharedFiles:
         self._reader = ranges.RangeReader([each.file for each in index.files])
         self.is_remote = self._reader.is_remote
         self.extents: dict[int, HeldExtents] = {}  # Those of a small split, by the rows of a run.
-        self.runs: dict[int, weakref.WeakValueDictionary[int, Lazy[list[Span]]]] = {}
+        self.runs: dict[int, weakref.WeakValueDictionary[int, Lazy[Spans]]] = {}
 
         self._types = list(dict.fromkeys(each.dtype for each in index.files))
         self._type_of_file = np.array([self._types.index(each.dtype) for each in index.files])

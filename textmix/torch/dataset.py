@@ -1,5 +1,6 @@
 """A `Loader` as a PyTorch dataset, with a state that suits PyTorch's checkpoints."""
 
+import inspect
 import json
 import re
 import traceback
@@ -52,7 +53,7 @@ def _is_loading_whole_run() -> bool:
 
     It asks for the keys to load before it shows the checkpoint, so only its own frame can tell.
     """
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         is_load = frame.f_globals.get("__name__") == _CHECKPOINT_LOADER
         if is_load and (reader := frame.f_locals.get("storage_reader")):
             names = [key.rpartition(".")[2] for key in reader.read_metadata().state_dict_metadata]

@@ -17,12 +17,14 @@ from textmix import files
 from textmix.cache.format import layout
 from textmix.cache.format.manifest import Shard
 from textmix.core import columns
+from textmix.core.addresses import address_of
 from textmix.core.errors import TextmixError
 from textmix.core.once import Lazy
 
 # A remote file, or a buffer with a number for each row, is fetched whole up to this size, and kept,
 # because the neighbouring rows will need it too.
 _KEPT_BUFFER_BYTES = 136 << 10
+_KEPT_FACTOR = 16  # But a buffer only if it is at most so much more than what was asked for.
 _KEPT_BUFFERS = 1024
 _DAMAGE = (OSError, ValueError, LookupError, EOFError, StopIteration, pa.ArrowException)
 
@@ -112,7 +114,8 @@ class ShardFile:
         width = np.dtype(dtype).itemsize
         if rows.stop * width > size:
             raise ValueError("a buffer is too short")
-        if self._mapped is None and size <= _KEPT_BUFFER_BYTES < self.shard.bytes:
+        is_worth_keeping = size <= min(_KEPT_BUFFER_BYTES, _KEPT_FACTOR * len(rows) * width)
+        if self._mapped is None and is_worth_keeping and self.shard.bytes > _KEPT_BUFFER_BYTES:
             whole = _kept_buffer(self, position, size).get()
             if len(whole) < size:
                 raise ValueError("it ends too early")
@@ -195,6 +198,33 @@ class PlainFile(ShardFile):
                 batch = self._batches[number]
                 features = {key: self._column(batch, key, kinds[key], within) for key in kinds}
                 yield self._edges[number] + within.start, features
+
+    @property
+    def edges(self) -> np.ndarray:
+        """The row at which each record batch starts, and the end."""
+        return np.array(self._edges, np.int64)
+
+    def mapped_buffers(
+        self, name: str, buffer: int, least_sizes: np.ndarray | int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the address and the size of one buffer of a column, in each record batch.
+
+        The file must be local. The addresses hold as long as its `memory` is held.
+        """
+        assert self._mapped is not None
+        with self.explained():
+            buffers = [batch.buffers[name][buffer] for batch in self._batches]
+            positions, sizes = np.array(buffers, np.int64).reshape(-1, 2).T
+            if (sizes < least_sizes).any():
+                raise ValueError("a buffer is too short")
+            if ((positions < 0) | (sizes > len(self._mapped) - positions)).any():
+                raise ValueError("it ends too early")
+        return address_of(self._mapped) + positions, sizes
+
+    @property
+    def memory(self) -> np.ndarray | None:
+        """What keeps a local file mapped."""
+        return self._mapped
 
     def stored_type(self, key: str, kind: pa.DataType) -> np.dtype:
         dtype = np.dtype(self._types.get(key) or columns.numpy_type(kind.value_type))
@@ -295,8 +325,9 @@ class OpenShards:
         self.folder = folder
         self.shards = shards
         self.edges = edges
+        self.is_remote = files.is_remote(folder)
         # What holds rows of a mapped file keeps it mapped, so few need to stay open here.
-        kept = 4096 if files.is_remote(folder) else 16
+        kept = 4096 if self.is_remote else 16
 
         @functools.lru_cache(kept)
         def lazy_plain(index: int) -> Lazy[PlainFile]:
@@ -311,6 +342,11 @@ class OpenShards:
 
     def token_file(self, index: int) -> PlainFile:
         return self._lazy_plain(index).get()
+
+    def token_file_at(self, row: int) -> PlainFile:
+        """Opens a file anew. Kept, the indexes of thousands would busy the garbage collector."""
+        shard = self.shards[bisect.bisect_right(self.edges, row) - 1]
+        return PlainFile(self.folder, shard.tokens or shard)
 
     def field_file(self, index: int) -> PlainFile | PackedFile:
         """Before format 3, a shard's one file has both the tokens and the other fields."""

@@ -8,24 +8,34 @@ import numpy as np
 import pyarrow as pa
 
 from textmix.cache.format import layout, shards
+from textmix.cache.format.layout import weighted_sum
 from textmix.cache.format.manifest import Split
 from textmix.core import columns, specs
 from textmix.core.addresses import pointer
 from textmix.core.compiled import compiled
 from textmix.formats import id_fields
 from textmix.readers import document_ids
-from textmix.readers.chunk_cache import Holder, Span
+from textmix.readers.chunk_cache import Holder, Span, SpanArrays
 from textmix.readers.chunks import Location
 
 
 @compiled
-def _looked_up(origins: np.ndarray, spans: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`origins` has, for each span, the address that the hash of the split's row 0 would have."""
+def _looked_up(origins: np.ndarray, spans: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, int]:
+    """Returns the rows' hashes, and the index of one that fails its checksum, or -1.
+
+    `origins` has, for each span, the addresses that the hash and the checksum of the split's row 0
+    would have, and whether the hashes are still to be checked.
+    """
     hashes = np.empty(len(rows), np.int64)
     for index in range(len(rows)):
-        address = origins[spans[index], 0] + 8 * rows[index]
+        hash_origin, checksum_origin, is_unchecked = origins[spans[index]]
+        address = hash_origin + 8 * rows[index]
         hashes[index] = numba.carray(pointer(address), 1, np.int64)[0]
-    return hashes
+        if is_unchecked:
+            stored = numba.carray(pointer(checksum_origin + 4 * rows[index]), 1, np.uint32)[0]
+            if weighted_sum(numba.carray(pointer(address), 2, np.uint32)) != stored:
+                return hashes, index
+    return hashes, -1
 
 
 class _StoredField:
@@ -51,7 +61,7 @@ def _read_spans(source: shards.OpenShards | _StoredField, rows: range) -> list[S
     spans = []
     for first, hashes in read(rows):
         origin = hashes.__array_interface__["data"][0] - 8 * first
-        spans.append(Span(range(first, first + len(hashes)), hashes, [origin]))
+        spans.append(Span(range(first, first + len(hashes)), hashes, [origin, 0, False]))
     return spans
 
 
@@ -64,6 +74,17 @@ def _stored_id_path(split: Split, id_field: str) -> tuple[str, ...] | None:
 def has_ids(split: Split, id_field: str) -> bool:
     """Returns whether the ids of a cached split's documents are known."""
     return split.has_ids or _stored_id_path(split, id_field) is not None
+
+
+def _mapped_spans(opened: shards.OpenShards, rows: range) -> SpanArrays:
+    """Returns the spans of a whole local shard. It touches only the file's index."""
+    file = opened.token_file_at(rows.start)
+    edges = rows.start + file.edges
+    counts = np.diff(edges)
+    hashes, _ = file.mapped_buffers(layout.DOCUMENT, 1, least_sizes=8 * counts)
+    checksums, _ = file.mapped_buffers(layout.CHECKSUM + layout.DOCUMENT, 1, least_sizes=4 * counts)
+    origins = [hashes - 8 * edges[:-1], checksums - 4 * edges[:-1], np.ones_like(counts)]
+    return SpanArrays(edges, file.memory, np.stack(origins, axis=1))
 
 
 def hashes_in(opened: shards.OpenShards, split: Split, id_field: str, rows: range) -> np.ndarray:
@@ -83,7 +104,10 @@ class CachedDocuments:
         if path := _stored_id_path(split, id_field):
             self._field = _StoredField(opened, specs.from_json(split.spec), path)
         self._has_ids = has_ids(split, id_field)
-        self._held = holder(("ids",), functools.partial(_read_spans, self._field or opened))
+        if self._field or opened.is_remote:
+            self._held = holder(("ids",), functools.partial(_read_spans, self._field or opened))
+        else:
+            self._held = holder(("ids",), functools.partial(_mapped_spans, opened))
 
     def hashes(self, places: np.ndarray) -> np.ndarray:
         """Returns the hash of each example's id, or 0 if that is unknown."""
@@ -91,7 +115,11 @@ class CachedDocuments:
         if not self._has_ids or not len(rows):
             return np.zeros(len(rows), np.int64)
         table, spans = self._held.find(rows)
-        return _looked_up(table.numbers, spans, rows)
+        hashes, wrong = _looked_up(table.numbers, spans, rows)
+        if wrong >= 0:
+            path = self._opened.token_path(int(rows[wrong]))
+            raise shards.damaged(path, "its documents' ids fail their checksum")
+        return hashes
 
     def locate(self, row: int) -> Location:
         """Says where in the source a row came from, or else where it is in the cache."""

@@ -24,11 +24,11 @@ from textmix.formats import selection
 from textmix.order import defaults
 from textmix.order.orders import LaneOrder
 from textmix.readers.budgets import Budget
-from textmix.readers.chunk_cache import HeldRows, Span, Units
+from textmix.readers.chunk_cache import HeldRows, Span, Spans, Units
 from textmix.readers.rows import IndexedSplit, RowEpochs, RowSubset
 from textmix.readers.splits import Epochs
 
-ReadSpans = Callable[[range], list[Span]]
+ReadSpans = Callable[[range], Spans]
 _Stores = tuple[documents.CachedDocuments, tokens.CachedTokens]
 _HELD_SINGLE_ROWS = 4096
 
@@ -60,7 +60,7 @@ class _SharedShards:
         self._split = split
         self.stores: dict[tuple[str, ...], _Stores] = {}  # Only those of a local cache are shared.
         self._mapped: dict[tuple[str, ...], HeldRows] = {}
-        self._fetched: dict[object, weakref.WeakValueDictionary[int, Lazy[list[Span]]]] = {}
+        self._fetched: dict[object, weakref.WeakValueDictionary[int, Lazy[Spans]]] = {}
 
     def mapped(self, name: tuple[str, ...], read: ReadSpans) -> HeldRows:
         """Returns what maps whole shards, for all lanes."""

@@ -7,14 +7,14 @@ import numba
 import numpy as np
 import pyarrow as pa
 
-from textmix.cache.format import shards
+from textmix.cache.format import layout, shards
 from textmix.cache.format.layout import weighted_sum
 from textmix.cache.format.subset_lists import SubsetList
 from textmix.cache.read.documents import CachedDocuments
 from textmix.core import columns
 from textmix.core.addresses import pointer
 from textmix.core.compiled import compiled
-from textmix.readers.chunk_cache import HeldRows, Holder, Span
+from textmix.readers.chunk_cache import HeldRows, Holder, Span, SpanArrays, Spans
 from textmix.readers.stores import Located
 
 # A span's numbers. The first three are the addresses that row 0 of the split, or offset 0 of the
@@ -45,9 +45,33 @@ def _span(first_row: int, rows: shards.TokenRows) -> Span:
     return Span(range(first_row, first_row + len(rows.offsets) - 1), rows, numbers)
 
 
+def _mapped_spans(
+    file: shards.PlainFile, key: str, kind: pa.DataType, first_row: int
+) -> SpanArrays:
+    """Returns the spans of a whole local file. It touches only the file's index."""
+    edges = first_row + file.edges
+    counts = np.diff(edges)
+    with file.explained():
+        dtype = file.stored_type(key, kind)
+
+    numbers = np.zeros((len(counts), 7), np.int64)
+    offsets, _ = file.mapped_buffers(key, 1, least_sizes=8 * (counts + 1) * (counts > 0))
+    numbers[:, OFFSETS] = offsets - 8 * edges[:-1]
+    numbers[:, TOKENS], sizes = file.mapped_buffers(key, 3)
+    numbers[:, HIGHEST] = sizes // dtype.itemsize
+    numbers[:, TYPE] = ord(dtype.char)
+    if file.shard.index:
+        checksums, _ = file.mapped_buffers(layout.CHECKSUM + key, 1, least_sizes=4 * counts)
+        numbers[:, CHECKSUMS] = checksums - 4 * edges[:-1]
+        numbers[:, IS_SUMMED] = 1
+    return SpanArrays(edges, file.memory, numbers)
+
+
 def _read_spans(
     opened: shards.OpenShards, key: str, kind: pa.DataType, lengths_only: bool, rows: range
-) -> list[Span]:
+) -> Spans:
+    if not opened.is_remote:
+        return _mapped_spans(opened.token_file_at(rows.start), key, kind, rows.start)
     return [_span(first, tokens) for first, tokens in opened.tokens(key, kind, rows, lengths_only)]
 
 
