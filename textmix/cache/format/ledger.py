@@ -42,7 +42,7 @@ def stamp(file: files.File) -> str:
 
 def write_stamp(file: files.File) -> str:
     """Like `stamp`, but a new mode or owner does not change it, nor does `cp -p` onto the file."""
-    if files.is_remote(file.path):
+    if files.is_remote(file.path) or isinstance(file, files.DescribedFile):
         return stamp(file)
     return identity.short_digest(repr((file.size, files.time_written(file))))
 
