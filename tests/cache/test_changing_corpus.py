@@ -400,6 +400,26 @@ def test_a_version_that_moves_excluded_documents_needs_their_new_ids(
     assert corpus.given == lines[:9] + lines[11:]
 
 
+def test_a_list_that_names_no_file_minds_no_rename(corpus):
+    corpus.options["use_cached"] = False
+    lines = corpus.write("a", lines_of("a", 20))
+    corpus.exclude = ["record:80"]
+    corpus.start(1)
+    corpus.path("a").rename(corpus.path("b"))
+    corpus.restart()
+    corpus.read()
+    assert sorted(corpus.given) == lines
+
+
+def test_a_new_list_with_the_names_of_the_old_version_is_an_error(corpus):
+    corpus.write("a", lines_of("a", 20))
+    corpus.start(1)
+    corpus.path("a").rename(corpus.path("b"))
+    corpus.exclude = ["a:10"]
+    with pytest.raises(TextmixError, match="'a:10' is 'b:10'"):
+        corpus.take_in()
+
+
 def test_the_id_of_a_deleted_line_does_not_pass_to_the_next(corpus):
     lines = corpus.write("a", lines_of("a", 20))
     corpus.exclude = ["a:10"]

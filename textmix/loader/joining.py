@@ -84,9 +84,9 @@ def _check(run: Run, before: Phase, after: Phase, change: VersionChange) -> None
             "new name, or restore without allow_changes."
         )
 
-    if name in before.exclude and name in after.exclude:
-        present = run.lists.of_tasks({name: after.exclude[name]})[name]
-        change.check_list(run.lists.find(before.exclude[name]), present)
+    if name in after.exclude:
+        earlier = run.lists.find(before.exclude[name]) if name in before.exclude else None
+        change.check_list(earlier, run.lists.of_tasks({name: after.exclude[name]})[name])
 
 
 def newer_versions(

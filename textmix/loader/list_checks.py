@@ -53,7 +53,12 @@ def _read_file_names(run: Run, phase: Phase, task: TaskDefinition) -> list[str]:
 @once.one_look()
 def digests(run: Run, phase: Phase) -> dict[str, str]:
     """Returns `Run.file_names`."""
-    return {task.name: digest_of(_file_names(run, phase, task)) for task, _ in _lists_by_file(run)}
+    by_task = {}
+    for task, exclusions in _lists_by_file(run):
+        present_names = _file_names(run, phase, task)
+        if exclusions.named_files(present_names):  # An id of a record's own may end in ":1" too.
+            by_task[task.name] = digest_of(present_names)
+    return by_task
 
 
 def check_names(run: Run, phase: Phase, tasks: Collection[str]) -> None:
