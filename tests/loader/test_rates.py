@@ -276,6 +276,25 @@ def test_the_last_pass_of_a_fractional_cap_gives_that_share_of_the_documents(tmp
     assert set(given(1.0, count=1)[0].values()) == {1}
 
 
+@pytest.mark.parametrize("use_cached", [False, True])
+@pytest.mark.parametrize("steps", [1, 3, None])
+def test_raising_a_fractional_cap_brings_what_it_left_out(tmp_path, use_cached, steps):
+    documents = stored_task("a", [3] * 400, tmp_path)
+    options = {"use_cached": use_cached, "lanes": 2, "num_epochs": 3}
+
+    def given(caps):
+        loader = make(Mixture("m", {"a": 1}, max_epochs=caps[0]), **options)
+        batches = []
+        for cap in caps[1:]:
+            batches += rows(loader, steps)
+            loader = restored(saved(loader), Mixture("m", {"a": 1}, max_epochs=cap), **options)
+        return passes(batches + rows(loader))
+
+    assert given([0.4, 1]) == dict.fromkeys(documents, 1)
+    assert given([0.2, 0.7, 1.4, 2.5]) == given([2.5])
+    assert given([1.5, None]) == dict.fromkeys(documents, 3)
+
+
 def test_a_fractional_cap_holds_behind_a_sample_fn():
     range_task("a", 10, 400)
 

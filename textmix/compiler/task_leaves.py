@@ -22,7 +22,7 @@ from textmix.migrations import orders as released_orders
 from textmix.order.orders import LaneOrder, Order
 from textmix.readers import document_ids
 from textmix.readers.budgets import Budget
-from textmix.readers.caps import LastPass
+from textmix.readers.caps import Passes
 from textmix.readers.chunks import Location
 from textmix.readers.exclusions import Exclusions
 from textmix.readers.plans import Plan
@@ -56,7 +56,7 @@ class TaskLeaf(Leaf):
     Attributes:
       data, outputs: What it reads, and what it gives. The shard of `data` is the first lane.
       has_reader: Whether a reader takes its examples, and so can pass over the `excluded`, and
-        the rest of the `last_pass`. Otherwise a step drops them.
+        what `partial_passes` leave out. Otherwise a step drops them.
       service: The address of a tf.data service that runs its source and its steps.
     """
 
@@ -68,7 +68,7 @@ class TaskLeaf(Leaf):
     budget: Budget
     resources: HostResources
     excluded: Exclusions | None = None
-    last_pass: LastPass | None = None
+    partial_passes: Passes | None = None
     has_reader: bool = False
     names_documents: bool = False
     service: str | None = None
@@ -83,7 +83,7 @@ class TaskLeaf(Leaf):
             checks.check_lengths(task, self.outputs.lengths)
             self._unfiltered = self._compile()
             self._dropped: Exclusions | None = None
-            self.compiled = self._with_exclusions(self._with_last_pass(self._unfiltered))
+            self.compiled = self._with_exclusions(self._with_partial_passes(self._unfiltered))
 
         pipeline = self.compiled.pipeline
         self.schema = pipeline.schema
@@ -114,14 +114,14 @@ class TaskLeaf(Leaf):
         pipeline = tasks.finished(pipeline, task, self.outputs)
         return CompiledTask(task, self.outputs, pipeline, pipeline.source, None, is_stored=False)
 
-    def _with_last_pass(self, compiled: CompiledTask) -> CompiledTask:
-        if self.last_pass is None:
+    def _with_partial_passes(self, compiled: CompiledTask) -> CompiledTask:
+        if self.partial_passes is None:
             return compiled
         document_ids.require(compiled.pipeline.has_ids)
         self.names_documents = True
         if self.has_reader:
             return compiled
-        return compiled.dropping(self.last_pass.step(compiled.pipeline.source.schema))
+        return compiled.dropping(self.partial_passes.step(compiled.pipeline.source.schema))
 
     def _with_exclusions(self, compiled: CompiledTask) -> CompiledTask:
         """Decides who leaves out the excluded documents."""
@@ -161,7 +161,7 @@ class TaskLeaf(Leaf):
             opened = CacheVersion(self.compiled.cache.version, only=data.version.only)
             data = data._replace(version=opened)
 
-        last_pass = None if self.has_reader else self.last_pass
+        partial_passes = None if self.has_reader else self.partial_passes
         make_plan = functools.partial(
             _examples_in_worker,
             data,
@@ -169,10 +169,10 @@ class TaskLeaf(Leaf):
             self.order,
             dataclasses.replace(self.budget, shared_pieces=None),
             self.names_documents,
-            self._dropped is None and last_pass is None,
-            last_pass,
+            self._dropped is None and partial_passes is None,
+            partial_passes,
         )
-        key = self._unfiltered, self.names_documents, self._dropped, last_pass
+        key = self._unfiltered, self.names_documents, self._dropped, partial_passes
         return dataclasses.replace(plan, remote=self.resources.remote(key, make_plan, plan.label))
 
     def _new_examples(self, lane: ShardInfo) -> Plan:
@@ -244,7 +244,7 @@ def _examples_in_worker(
     budget: Budget,
     names_documents: bool,
     has_reader: bool,
-    last_pass: LastPass | None,
+    partial_passes: Passes | None,
     resources: HostResources,
 ) -> Plan:
     leaf = TaskLeaf(
@@ -255,7 +255,7 @@ def _examples_in_worker(
         last_epoch=1,
         budget=budget,
         resources=resources,
-        last_pass=last_pass,
+        partial_passes=partial_passes,
         has_reader=has_reader,
         names_documents=names_documents,
     )

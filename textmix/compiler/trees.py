@@ -43,7 +43,7 @@ from textmix.migrations import orders as released_orders
 from textmix.order import defaults
 from textmix.order.orders import LaneOrder, Order
 from textmix.readers.budgets import Budget
-from textmix.readers.caps import LastPass
+from textmix.readers.caps import Passes
 from textmix.readers.exclusions import Exclusions
 from textmix.readers.plans import Plan
 from textmix.schedule.tree import Node
@@ -63,6 +63,7 @@ class RunChanges:
       counted: The stages of each mixture whose rates functions gave, as the run has them.
       steered: Rates that replace the mixture's. Their tasks become members of the root.
       queues: The name of the queue at each place of the tree, where an edit has fixed it.
+      raised_caps: The fractional caps of each task that edits have raised.
     """
 
     host_lanes: int = 1
@@ -72,6 +73,7 @@ class RunChanges:
     counted: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     steered: Mapping[Provider, float] = dataclasses.field(default_factory=dict)
     queues: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    raised_caps: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -230,15 +232,10 @@ class Compiler:
             self.orders[name] = self._new_order(member, buffer)
         return self.orders[name]
 
-    def _last_epoch(self, member: _Member) -> int | None:
-        passes = None if member.cap is None else math.ceil(member.cap)
-        return min(filter(None, [self.arguments.num_epochs, passes]), default=None)
-
-    def _last_pass(self, member: _Member) -> LastPass | None:
-        """Returns the pass that a fractional cap cuts short, if the run reaches it."""
-        if member.cap is None or member.cap >= (self._last_epoch(member) or 0):
-            return None
-        return LastPass.of(member.cap)
+    def _passes(self, member: _Member) -> Passes:
+        limit = min(filter(None, [self.arguments.num_epochs, member.cap]), default=math.inf)
+        cuts = self.changes.raised_caps.get(member.provider.name, ()) if self.changes else ()
+        return Passes(limit, tuple(cuts))
 
     def _excluded(self, task: TaskDefinition) -> Exclusions | None:
         if self.changes and self.changes.exclusions is not None:
@@ -262,6 +259,8 @@ class Compiler:
                 "forbids shuffle=True."
             )
 
+        passes = self._passes(member)
+
         def leaf_of(version: CacheVersion | None, order: Order, last_epoch: int | None) -> TaskLeaf:
             return TaskLeaf(
                 name,
@@ -272,14 +271,14 @@ class Compiler:
                 self.budget(member.share),
                 self.resources,
                 excluded=self._excluded(task) if has_reader else None,
-                last_pass=self._last_pass(member),
+                partial_passes=None if passes.are_whole else passes,
                 has_reader=has_reader,
                 service=arguments.service,
             )
 
         is_new = name not in self.orders
         order = self._order(name, member, buffer)
-        last_epoch = self._last_epoch(member)
+        last_epoch = passes.last_epoch
         first = None
         if self.changes and arguments.use_cached:
             first = self.changes.first_versions.get(task.name, CacheVersion())
@@ -296,8 +295,9 @@ class Compiler:
         """Returns the leaf of a member that the schedule sees only as a stream of examples."""
         provider = member.provider
         order = self._order(name, member)
-        last_epoch = self._last_epoch(member)
-        if self._last_pass(member):
+        passes = self._passes(member)
+        last_epoch = passes.last_epoch
+        if not passes.are_whole:
             raise TextmixError(
                 f"{label_of(provider, self.arguments.split)}max_epochs={member.cap} needs the "
                 "documents' ids, which its own get_dataset hides. Give a whole number."

@@ -184,7 +184,7 @@ class VersionedLeaf(Leaf):
         self.is_finite = newest.is_finite
         self.last_epoch = last_epoch
         self.excluded = newest.excluded
-        self.last_pass = newest.last_pass
+        self.partial_passes = newest.partial_passes
         self.span_edits = newest.span_edits
         self.nondeterminism = newest.nondeterminism
         self.has_ids = newest.has_ids

@@ -147,10 +147,12 @@ class Engine:
         fit = dataclasses.replace(self.fit, spare_token=self.spare_token_of(leaf))
         if edits is None:
             examples = functools.partial(leaf.examples, shard)
-            return StreamedReader(examples, self.before[queue], fit, leaf.excluded, leaf.last_pass)
+            return StreamedReader(
+                examples, self.before[queue], fit, leaf.excluded, leaf.partial_passes
+            )
         places = functools.partial(leaf.places, shard, lengths_only)
         return IndexedReader(
-            places, edits, leaf.names_documents, fit, leaf.excluded, leaf.last_pass
+            places, edits, leaf.names_documents, fit, leaf.excluded, leaf.partial_passes
         )
 
     def lane(self, shard: ShardInfo, lengths_only: bool = False) -> Lane:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from textmix.core.shards import WHOLE, ShardInfo
 from textmix.core.steps import Schema, SpanEdit
 from textmix.fingerprints.tasks import Fingerprints
-from textmix.readers.caps import LastPass
+from textmix.readers.caps import Passes
 from textmix.readers.chunks import Location
 from textmix.readers.exclusions import Exclusions
 from textmix.readers.plans import Plan
@@ -25,7 +25,7 @@ class Leaf(abc.ABC):
       is_finite: Whether it ends,
       last_epoch: and after how many epochs, if that is known.
       excluded: The documents that its reader passes over.
-      last_pass: The pass of which its reader gives only a share, if there is one.
+      partial_passes: Its passes, if its reader gives only a share of some.
       span_edits: If it can be read by its `places`, what its steps do to the stored examples.
       nondeterminism: Why it cannot be resumed exactly, if it cannot.
       has_ids: Whether its documents' ids are known,
@@ -42,7 +42,7 @@ class Leaf(abc.ABC):
     is_finite = False
     last_epoch: int | None = None
     excluded: Exclusions | None = None
-    last_pass: LastPass | None = None
+    partial_passes: Passes | None = None
     span_edits: Sequence[SpanEdit] | None = None
     nondeterminism: tuple[str, ...] = ()
     has_ids = False

@@ -14,6 +14,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ class Phase:
       exclude: The digest of each task's list of excluded documents.
       joins: For each task, the versions of its cache after the first. A change adds one.
       queues: The queues that an edit has left with another name than their place would give them.
+      highest_caps: The highest `max_epochs` that each task has had. Without a cap, it is infinite.
+      raised_caps: Those that were fractions, and were raised. See `readers.caps`.
       step: That of the last of those changes,
       index: its index in the log,
       digest: and a digest of them all.
@@ -52,6 +55,8 @@ class Phase:
     exclude: Mapping[str, str] = dataclasses.field(default_factory=dict)
     joins: Mapping[str, Sequence[Join]] = dataclasses.field(default_factory=dict)
     queues: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    highest_caps: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    raised_caps: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
     step: int = 0
     index: int = -1
     digest: str = ""
@@ -62,7 +67,21 @@ class Phase:
         for task, join in change.get("joins", {}).items():
             fields["joins"][task] = [*self.joins.get(task, ()), Join(**join)]
         digest = digest_of([self.digest, change])
-        return dataclasses.replace(self, **fields, index=self.index + 1, digest=digest)
+        phase = dataclasses.replace(self, **fields, index=self.index + 1, digest=digest)
+        return phase._with_caps_noted() if "mixtures" in change else phase
+
+    def _with_caps_noted(self) -> Phase:
+        caps = self.mixtures.get(self.name, {}).get("max_epochs", {})
+        stages = [stage for mixture in self.mixtures.values() for stage in mixture["stages"]]
+        highest_caps = dict(self.highest_caps)
+        raised_caps = dict(self.raised_caps)
+        for name in {self.name, *(member for _, rates in stages for member in rates)}:
+            cap = caps.get(name, math.inf)
+            highest = highest_caps.get(name, 0)
+            if cap > highest and highest % 1:
+                raised_caps[name] = [*raised_caps.get(name, ()), highest]
+            highest_caps[name] = max(cap, highest)
+        return dataclasses.replace(self, highest_caps=highest_caps, raised_caps=raised_caps)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -192,6 +192,7 @@ class Run:
             exclusions=self.lists.of_tasks(phase.exclude),
             steered={self._task(name): rate for name, rate in rates.items()},
             queues=phase.queues,
+            raised_caps=phase.raised_caps,
         )
         compiler = Compiler(arguments, self.resources, orders, changes)
         with files.pinned(self.resources.listed):
@@ -228,6 +229,7 @@ class Run:
             phase.exclude,
             phase.joins,
             phase.queues,
+            phase.raised_caps,
             added,
         ]
         return json.dumps(parts, sort_keys=True)

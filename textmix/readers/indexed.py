@@ -14,7 +14,7 @@ from textmix.core import dtypes, pieces, specs
 from textmix.core.blocks import PLACE, Block, Count
 from textmix.core.spans import Span, Spans
 from textmix.core.steps import Schema, SpanEdit
-from textmix.readers.caps import LastPass
+from textmix.readers.caps import Passes
 from textmix.readers.exclusions import Exclusions
 from textmix.readers.plans import Plan
 from textmix.readers.reader import Fit, Reader
@@ -47,7 +47,7 @@ class IndexedReader(Reader):
       open_places: Gives the plan whose blocks have those `PLACE`s, and the store of their tokens.
       edits: What the task's steps, a mixture and a converter do to the examples.
       names_documents: Whether the pieces need their `DOCUMENT`.
-      fit, excluded, last_pass: As for `Reader`.
+      fit, excluded, partial_passes: As for `Reader`.
     """
 
     def __init__(
@@ -57,9 +57,9 @@ class IndexedReader(Reader):
         names_documents: bool,
         fit: Fit,
         excluded: Exclusions | None = None,
-        last_pass: LastPass | None = None,
+        partial_passes: Passes | None = None,
     ):
-        super().__init__(fit, excluded, last_pass)
+        super().__init__(fit, excluded, partial_passes)
         self._open_places = functools.cache(open_places)
         self._edits = edits
         self._names_documents = names_documents

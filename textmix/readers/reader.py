@@ -20,7 +20,7 @@ from textmix.core import pieces
 from textmix.core.blocks import EPOCH, PLACE, Block, Count
 from textmix.core.errors import TextmixError
 from textmix.core.streams import State, Stream
-from textmix.readers.caps import LastPass
+from textmix.readers.caps import Passes
 from textmix.readers.exclusions import Exclusions
 from textmix.readers.plans import EmptyStreak, Plan
 
@@ -102,15 +102,15 @@ class Reader(abc.ABC):
     Args:
       fit: Which of their examples may go into a row.
       excluded: The documents that are passed over.
-      last_pass: The pass of which only a share is given.
+      partial_passes: The task's passes, if some give only a share of the documents.
     """
 
     def __init__(
-        self, fit: Fit, excluded: Exclusions | None = None, last_pass: LastPass | None = None
+        self, fit: Fit, excluded: Exclusions | None = None, partial_passes: Passes | None = None
     ):
         self._fit = fit
         self._excluded = excluded
-        self._last_pass = last_pass
+        self._partial_passes = partial_passes
         self._lock = threading.Lock()
         self._stream: Stream | None = None
         self._newest: Link | None = None  # The link after which that stream is.
@@ -210,10 +210,9 @@ class Reader(abc.ABC):
         table[:, pieces.TOKENS] = sum(lengths[key] for key in fit.counted)
 
         drop(table, table[:, pieces.PLACE] < 0, Count.EXCLUDED)  # A newer version lacks these.
-        if self._last_pass is not None:
-            _pass_over(
-                table, self._last_pass.leaves_out(table[:, pieces.EPOCH], table[:, pieces.DOCUMENT])
-            )
+        if self._partial_passes is not None:
+            passes = table[:, pieces.EPOCH]
+            _pass_over(table, self._partial_passes.leave_out(passes, table[:, pieces.DOCUMENT]))
         if self._excluded is not None:
             drop(table, self._excluded.holds(table[:, pieces.DOCUMENT]), Count.EXCLUDED)
         for key, room in fit.room.items():

@@ -11,7 +11,7 @@ from textmix.core import columns, pieces
 from textmix.core.blocks import DOCUMENT, INDEX, Block, Count
 from textmix.core.steps import Step
 from textmix.readers import reader
-from textmix.readers.caps import LastPass
+from textmix.readers.caps import Passes
 from textmix.readers.exclusions import Exclusions
 from textmix.readers.plans import Plan
 from textmix.readers.reader import Fit, Reader
@@ -49,7 +49,7 @@ class StreamedReader(Reader):
       make_plan: Gives the task's plan for this lane.
       steps: What a mixture and a converter do to the examples before rows take them. They come
         after the examples are numbered, so that other lengths leave the numbers as they are.
-      fit, excluded, last_pass: As for `Reader`.
+      fit, excluded, partial_passes: As for `Reader`.
     """
 
     def __init__(
@@ -58,9 +58,9 @@ class StreamedReader(Reader):
         steps: Sequence[Step],
         fit: Fit,
         excluded: Exclusions | None = None,
-        last_pass: LastPass | None = None,
+        partial_passes: Passes | None = None,
     ):
-        super().__init__(fit, excluded, last_pass)
+        super().__init__(fit, excluded, partial_passes)
         self._make_plan = functools.cache(make_plan)
         self._steps = steps
 
