@@ -622,3 +622,40 @@ def test_a_fractional_cap_holds_across_versions(tmp_path):
     second = loader_of()
     second.set_state(saved(first), allow_changes=True)
     assert sorted(documents(batches + rows(second))) == sorted(documents(rows(loader_of())))
+
+
+def test_ready_tasks_have_subsets(tmp_path):
+    def chat(number):
+        messages = [
+            {"role": "user", "content": "Q"},
+            {"role": "assistant", "content": "A" * number},
+        ]
+        return {"messages": messages, "grade": number % 4}
+
+    write(tmp_path / "chats.jsonl", list(map(chat, range(1, 41))))
+    write(tmp_path / "ids.parquet", [{"input_ids": [5] * n, "grade": n % 4} for n in range(1, 41)])
+    np.concatenate([[7] * n + [1] for n in range(40)]).astype("<u2").tofile(tmp_path / "raw.bin")
+    roles = {"user": ("U:", "\n"), "assistant": ("A:", "\n")}
+    graded = [("grade", "==", 1)]
+    short = [("targets_tokens", "<=", 10)]
+    tasks = {
+        textmix.add_chat_task("chat", str(tmp_path / "chats.jsonl"), BYTES, roles=roles): graded,
+        textmix.add_token_task("table", str(tmp_path / "ids.parquet"), BYTES): graded,
+        textmix.add_token_task("raw", str(tmp_path / "raw.bin"), BYTES, dtype="uint16"): short,
+    }
+    textmix.add_global_cache_dirs([tmp_path])
+    for task, where in tasks.items():
+        textmix.cache_task(task, tmp_path)
+        given = []
+        for use_cached in (False, True):
+            loader = textmix.Loader(
+                task.subset("part", where=where, repeats=2.5),
+                sequence_length=64,
+                batch_size=4,
+                num_epochs=1,
+                use_cached=use_cached,
+            )
+            list(loader)
+            given.append(loader.stats()["tasks"]["part"])
+        assert given[0] == given[1]
+        assert 20 < given[0]["examples"] < 30

@@ -130,9 +130,13 @@ def parts_of(compiler: Compiler, task: Provider, outputs: Outputs, share: float)
     )
     lane = LaneOrder(order, task.name)
     data = TaskData(task, given.split, given.use_cached)
+    if task._subset and given.use_cached:
+        # Each of its documents may lie in another slab of compressed fields, so those stay unread.
+        outputs = dataclasses.replace(outputs, keep=())
     compiled = compiler.resources.compiled(data, outputs, order)
+    source = compiled.pipeline.narrowed.source if compiled.base else compiled.source
 
-    pipeline = tasks.first_steps(task, compiled.source, compiled.cache)
+    pipeline = tasks.first_steps(task, source, compiled.cache)
     parts = [_reading("cache" if given.use_cached else "source", pipeline, lane, compiler, share)]
     for step in compiled.pipeline.recorded:
         pipeline = pipeline.extended(step)
