@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar
@@ -68,6 +69,7 @@ class HostResources:
         self._listings: dict[tuple[DataSource, str, bool], OpenSplit] = {}
         self._caches: dict[tuple[TaskData, bool], StoredSplit] = {}
         self._compiled: dict[tuple[TaskData, str, int, bool, bool], CompiledTask] = {}
+        self._indexed: dict[tuple[TaskDefinition, str, str], CompiledTask] = {}
         self._numberings: dict[tuple[TaskDefinition, str], Numberings] = {}
         self._exclusions: dict[TaskDefinition, Exclusions] = {}
         self._rates: dict[tuple[MixtureDefinition, str, Units], StageRates] = {}
@@ -121,8 +123,19 @@ class HostResources:
             source = cache.open(task) if cache else self._source(data, outputs, is_format1)
             if is_by_index:
                 source = source.by_index()
+
+            # Steps that need no tokens draw nothing, so the additions of all versions share them.
+            steps_key = task, data.split, repr(outputs)
+            other = self._indexed.get(steps_key) if data.version and data.version.only else None
+            if other and other.source.schema.spec == source.schema.spec:
+                pipeline = dataclasses.replace(other.pipeline, source=source)
+                return CompiledTask(task, outputs, pipeline, source, cache, other.is_stored)
+
             with files.pinned(self.listed):
-                return compile_task(task, source, outputs, order.seed, cache, self._warns_of_eos)
+                made = compile_task(task, source, outputs, order.seed, cache, self._warns_of_eos)
+            if cache and made.span_edits is not None:
+                self._indexed.setdefault(steps_key, made)
+            return made
 
         key = data._replace(shard=WHOLE), repr(outputs), order.seed, is_format1, is_by_index
         return self._once(self._compiled, key, compile_it)
