@@ -56,7 +56,7 @@ def corpus(tmp_path):
             lambda dataset: steps.filter_by_length(dataset, min_length={"targets": 12}),
         ]
         textmix.TaskRegistry.add(name[0], source, {"targets": textmix.Feature(BYTES, False)}, own)
-    inner = Mixture("inner", {"a": 1, "b": 1}, stages={50: {"a": 1, "b": 2}})
+    inner = Mixture("inner", {"a": 1, "b": 1}, stages={8: {"a": 1, "b": 2}}, stage_unit="steps")
     return Mixture("all", {inner: 2, "c": 1, "d": 1}, rate_unit="tokens"), texts
 
 
