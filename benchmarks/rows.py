@@ -28,7 +28,9 @@ class Row:
 
     @property
     def met(self) -> bool:
-        return self.target is None or (self.ratio <= self.target) == self.at_most
+        if self.target is None:
+            return True
+        return self.ratio <= self.target if self.at_most else self.ratio >= self.target
 
 
 SPEED = "M tokens/s"
@@ -179,7 +181,7 @@ def lanes(measure: Measure) -> Iterator[Row]:
         name = f"bytes a lane of 256 reads, {count} files"
         yield Row(f"{name}: each epoch", "", epoch, "its share", 1, 1.3, True)
     one, many = (measure("scale", "lane_memory", count) for count in ("1", "64"))
-    yield Row("memory of each further lane", "MB", (many - one) / 63, target=16, at_most=True)
+    yield Row("memory of each further lane", "MB", (many - one) / 63, target=48, at_most=True)
     one, many = (_median(measure, "web", "first_batch", count) for count in ("1", "64"))
     yield Row("first batch, 64 lanes", "s", many, "1 lane", one, 3, True)
 

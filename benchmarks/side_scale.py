@@ -120,19 +120,6 @@ def remote_cache(work: Path, gibibytes: str) -> dict[str, float]:
             return {"mebibytes": sum(sizes) / 2**20, "seconds": time.perf_counter() - start}
 
 
-def remote_steps(work: Path, lanes: str, steps: str) -> dict[str, float]:
-    """Returns what one host of 32 fetches for a step of 1,024 rows, after as many to warm up."""
-    with _on_store(work, "2") as (task, store):
-        options = {"shard_info": textmix.ShardInfo(3, 32), "lanes": int(lanes), "use_cached": True}
-        with side_web.loader(task, 1024, **options) as batches:
-            sum(1 for _ in itertools.islice(batches, int(steps)))
-            sizes = _counting_reads()
-            store.requests.clear()
-            sum(1 for _ in itertools.islice(batches, int(steps)))
-            requests = len(store.requests)
-            return {"megabytes": sum(sizes) / 1e6 / int(steps), "requests": requests / int(steps)}
-
-
 def soak(work: Path, minutes: str = "20") -> list[Any]:
     """Returns the speed and each process's `usage`, after each tenth of `web` on 2 workers."""
     found = []

@@ -27,6 +27,7 @@ _LF, _CR = b"\n\r"
 _SHORTEN = "Cut the text into shorter lines, or read whole files with TextFileDataSource."
 _SLACK = 16 << 10  # Read past a range, in the hope that its last line ends there.
 _SAMPLED_BLOCKS = 4
+_FINE_CHUNKS = 16  # In a file of the mean size. A change needs a new kind of order.
 _COUNTED_BYTES = 256 << 20  # A mere warning does not count the lines of more than this.
 
 
@@ -261,6 +262,17 @@ def filled(pieces: Iterable[Records]) -> Iterator[Records]:
     return (piece for piece in pieces if piece.skipped or len(piece.data))
 
 
+def _fine_step(listed: Sequence[files.File]) -> int:
+    """Returns the size of a fine chunk.
+
+    A record without an id is named by its line, which takes a scan of its file up to the chunk. So
+    a chunk is no tiny part of a file.
+    """
+    pieces = sum(file.size for file in listed) // (len(listed) * _FINE_CHUNKS * PIECE_BYTES)
+    finest = storage.chunk_bytes(listed, is_fine=True)
+    return min(max(pieces * PIECE_BYTES, finest), storage.chunk_bytes(listed))
+
+
 def chunks(
     texts: Sequence[TextFile],
     parser: Callable[[bytes], Parsed],
@@ -318,7 +330,7 @@ def chunks(
     file_sizes = np.array([text.storage.size(text.file) for text in texts], np.int64)
 
     def cut_into(cut: Cut | None) -> FileChunks:
-        step = storage.chunk_bytes(listed, is_fine=cut == "fine" and are_ranges)
+        step = _fine_step(listed) if cut == "fine" and are_ranges else storage.chunk_bytes(listed)
 
         def sizes(numbers: np.ndarray, places: np.ndarray) -> np.ndarray:
             left = file_sizes[numbers] - places * step

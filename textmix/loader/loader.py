@@ -85,8 +85,9 @@ class Loader:
       num_epochs: None is endless. In a finite run every host makes as many steps, with rows of
         padding where it has no more data.
       shard_info: This host's index, and the number of hosts.
-      lanes: How many schedules each fill a slice of the batch. The default is 1 if all tasks read
-        stored tokens, and else the number of hosts. A restore takes it from the save.
+      lanes: How many schedules each fill a slice of the batch. The default is 1 if the hosts can
+        cheaply share an index of every task, and else the number of hosts. A restore takes it
+        from the save.
       use_cached: Whether to read the tasks' caches.
       any_host: In a finite run, every host calls this at each step with whether it has data, and
         it returns whether any has. Without it, a host that runs out schedules the others' lanes.

@@ -187,13 +187,17 @@ class Windows(RowOrder):
 
             edges = columns.offsets_of(window.sizes)
             size = int(edges[-1])
+            are_whole = size == len(window.sizes) * self.run_rows
             seed = self._lane.seed("window", epoch, number)
             for start in range(position, size, step):
                 stop = min(start + step, size)
                 chosen = np.arange(start, stop)
                 if self._lane.order.shuffle:
                     chosen = permuted(start, stop, size, seed)
-                owners = np.searchsorted(edges, chosen, "right") - 1
+                if are_whole:
+                    owners = chosen // self.run_rows
+                else:
+                    owners = np.searchsorted(edges, chosen, "right") - 1
                 rows = window.firsts[owners] + chosen - edges[owners]
 
                 # The next window is fetched while this one is read, but not before a first batch.
