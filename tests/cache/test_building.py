@@ -164,12 +164,16 @@ def test_text_is_stored_once_and_tokens_in_the_narrowest_type(tmp_path, cache):
 
 def test_later_examples_that_do_not_fit_the_first_ones_form_are_kept_whole(cache, monkeypatch):
     monkeypatch.setattr(writer, "_SLAB_BYTES", 300)
-    examples = [{"a": "same", "b": "same", "targets": [number]} for number in range(40)]
+    examples = [{"a": "same", "b": "same", "n": number} for number in range(40)]
     examples[15]["b"] = "other"
-    examples[30]["targets"] = [-100, 70_000]
+
+    @textmix.preprocessors.map_python
+    def own_ids(example):
+        return {**example, "targets": [-100, 70_000] if example["n"] == 30 else [example["n"]]}
+
     source = textmix.InMemoryDataSource({"train": examples})
     features = {"targets": textmix.Feature(textmix.PassThroughVocabulary(50), add_eos=False)}
-    task = textmix.Task("t", source, features, [textmix.CacheDatasetPlaceholder()])
+    task = textmix.Task("t", source, features, [own_ids, textmix.CacheDatasetPlaceholder()])
     for least in (None, 7):
         cache_task(task, cache, min_shards=least, overwrite=True)
         assert len(shards_of(cache)) >= (least or 3)

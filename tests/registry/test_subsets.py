@@ -659,3 +659,13 @@ def test_ready_tasks_have_subsets(tmp_path):
             given.append(loader.stats()["tasks"]["part"])
         assert given[0] == given[1]
         assert 20 < given[0]["examples"] < 30
+
+
+def test_a_field_whose_nulls_a_cache_does_not_know_is_an_error(tmp_path):
+    write(tmp_path / "a.jsonl", [{"text": "a"} | {f"f{number:02}": 1 for number in range(70)}])
+    task = textmix.add_text_task("t", tmp_path / "a.jsonl", BYTES)
+    textmix.cache_task(task, tmp_path)
+    textmix.add_global_cache_dirs([tmp_path])
+    assert task.subset("early", where=[("f00", "==", 1)]).get_cached_stats()["examples"] == 1
+    with pytest.raises(TextmixError, match="nulls of only 63 fields, and 'f69'"):
+        task.subset("late", where=[("f69", "==", 1)]).get_cached_stats()

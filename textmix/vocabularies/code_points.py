@@ -26,7 +26,7 @@ def _is_ascii(text: np.ndarray) -> bool:
     bits = np.uint8(0)
     for at in range(np.uint64(len(text))):  # Unsigned indices let the loop vectorize.
         bits |= text[at]
-    return bits < 0x80
+    return bool(bits < 0x80)
 
 
 @compiled
@@ -37,7 +37,7 @@ def _code_point(text: np.ndarray, at: int) -> int:
     point = lead & (0xFF >> (size + 1))
     for following in range(at + 1, at + size):
         point = point << 6 | (text[following] & 0x3F)
-    return point
+    return int(point)
 
 
 @compiled

@@ -118,6 +118,14 @@ class SplitLists:
 
     def check(self, subset: Subset) -> None:
         subset.check(self._fields)
+        bits = conditions.null_bits(self._fields)
+        for name in subset.field_names:
+            if name not in bits and not self._fields[name].is_length:
+                raise TextmixError(
+                    f"The cache knows the nulls of only {len(bits)} fields, and {name!r} is not "
+                    "among them. Name the fields that you filter by in the `keep` of the cache's "
+                    "mark, and build the cache again."
+                )
         if subset.needs_ids:
             document_ids.require(self._has_ids)
 
