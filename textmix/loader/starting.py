@@ -20,12 +20,13 @@ from textmix.schedule import states
 
 
 def _is_cheap_to_share(leaf: Leaf, hosts: int) -> bool:
-    """Returns whether each host can afford to read an indexed task's lengths for all hosts."""
-    if hosts <= SHARING_HOSTS:
-        return True
-    if not isinstance(leaf, TaskLeaf):
+    """Returns whether each host can afford to learn the lengths of a task for all hosts."""
+    if not (isinstance(leaf, TaskLeaf) and leaf.is_stored):
         return False
     pipeline = leaf.compiled.pipeline
+    if hosts <= SHARING_HOSTS:
+        return pipeline.source.is_indexed
+
     # To add EOS or BOS to stored ids only where it is lacking, a step reads a token of each.
     adds_token = any(step.name in (eos.APPEND_EOS, bos.PREPEND_BOS) for step in pipeline.transforms)
     return not (pipeline.source.is_remote or (adds_token and leaf.data.task.source._gives_ids))
@@ -40,8 +41,9 @@ def _default_lanes(one_lane: Run, phase: Phase) -> int:
         return hosts
 
     engine = one_lane.assembled(one_lane.provider, phase, {})
-    is_cheap = engine.is_indexed and all(_is_cheap_to_share(leaf, hosts) for leaf in engine.leaves)
-    return 1 if is_cheap else hosts
+    if hosts > SHARING_HOSTS and not engine.is_indexed:  # Even a converter may need the tokens.
+        return hosts
+    return 1 if all(_is_cheap_to_share(leaf, hosts) for leaf in engine.leaves) else hosts
 
 
 def log_shared_work(run: Run, engine: Engine) -> None:

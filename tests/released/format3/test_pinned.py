@@ -17,7 +17,7 @@ from tests.released.format3 import data, playing, runs, tasks
 from tests.released.test_released import assert_holds, skip_without_extras
 from textmix.compiler import default_bos, trees
 from textmix.core.streams import STATE_VERSION
-from textmix.engine.engine import Engine
+from textmix.loader import starting
 from textmix.migrations import orders
 
 # One or two of each kind, among those that take a small part of a second.
@@ -37,9 +37,13 @@ QUICK = re.compile(
     re.VERBOSE,
 )
 
-# Token files, caches that are read in windows, and runs with many lanes.
+# Token files, caches that are read in windows, many Parquet files, and runs with many lanes.
 WIDER = re.compile(
-    r"megatron|raw_|token_files|window|210mb|seeded_step|_(32|64)_lanes|_of_(80|512)"
+    r"""
+    megatron | raw_ | npy_ | token_files | window | 210mb | large_dataset_cache | seeded_step
+    | small_groups | tgz_16 | (32|64)_lanes | of_(80|512)
+    """,
+    re.VERBOSE,
 )
 
 
@@ -65,7 +69,8 @@ def released_orders(name, monkeypatch):
 
     if WIDER.search(name):
         monkeypatch.setattr(trees, "defaults", types.SimpleNamespace(choose=choose))
-        monkeypatch.setattr(Engine, "is_indexed", "token_files" in name or Engine.is_indexed)
+    if "token_files" in name:
+        monkeypatch.setattr(starting, "_default_lanes", lambda run, phase: 1)
 
 
 @pytest.fixture(autouse=True)
