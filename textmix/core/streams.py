@@ -24,7 +24,7 @@ STATE_VERSION = 4  # Goes up when a saved state would mean other data than it di
 BLOCK_ROWS = 16384
 BLOCK_BYTES = 2 << 20
 _FIRST_ROWS = 512  # Blocks start small, for a quick first batch.
-_JOINED = 32  # The most blocks that are joined into one, as short ones come slowly.
+MAX_JOINED = 32  # The most blocks that are joined into one, as short ones come slowly.
 
 
 _LIVE: weakref.WeakSet[Generator] = weakref.WeakSet()
@@ -158,7 +158,9 @@ def block_rows(share: float, row_bytes: float = 1.0) -> int:
     return max(1, int(_scale(share) * min(BLOCK_ROWS, BLOCK_BYTES / max(row_bytes, 1.0))))
 
 
-def resized(opener: Opener, share: float, max_rows: int = 1 << 30) -> Opener:
+def resized(
+    opener: Opener, share: float, max_rows: int = 1 << 30, max_joined: int = MAX_JOINED
+) -> Opener:
     """Cuts and joins blocks to the size that suits a stream with this share of the work.
 
     The state holds the next block's size, so that a resumed stream does not start small again.
@@ -168,7 +170,7 @@ def resized(opener: Opener, share: float, max_rows: int = 1 << 30) -> Opener:
         within, size = state or (None, min(_FIRST_ROWS, block_rows(share) // 8 + 1))
         cursor, most = Cursor(opener, within), min(block_rows(share), max_rows)
         size = min(most, size)
-        while count := cursor.fitting(size, max(1, BLOCK_BYTES * size // BLOCK_ROWS), _JOINED):
+        while count := cursor.fitting(size, max(1, BLOCK_BYTES * size // BLOCK_ROWS), max_joined):
             size = min(most, size + size // 2 + 1)
             yield cursor.take(count), [cursor.state, size]
         yield from ((block, [after, size]) for block, after in cursor.ending())

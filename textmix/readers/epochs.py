@@ -24,6 +24,9 @@ TINY_ROWS = 512
 _TINY_BYTES = 64 << 10
 _COPY_SHIFT = 52
 
+# A restore orders one block again, so a block of numbers spans only a few epochs of a small task.
+_MAX_JOINED_DRAWS = 6
+
 
 class _EpochPosition(NamedTuple):
     """The epoch that is being read, and the state within it."""
@@ -171,9 +174,10 @@ def repeated(
     are_long = not fetches and epochs.store is not None and not epochs.store.is_remote
     share = epochs.budget.block_share
     most_rows = streams.block_rows(share, 1.0 if are_long else epochs.row_bytes)
+    most_joined = streams.MAX_JOINED if fetches else _MAX_JOINED_DRAWS
     return dataclasses.replace(
         plan,
-        start=streams.resized(repetition.open, share, most_rows),
+        start=streams.resized(repetition.open, share, most_rows, most_joined),
         endless=last_epoch is None,
         patience=repetition.patience,
     )
