@@ -10,9 +10,9 @@ import pytest
 import tensorflow as tf
 
 import textmix
+from tests.engine.test_plans import function_source, twice
 from tests.fixtures import formats
 from tests.helpers import feature, range_task, text_task, token_task
-from tests.readers.test_plans import function_source, twice
 from textmix import Loader, Packing, ShardInfo, TextmixError
 from textmix.core import streams
 

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import textmix
-from tests.cache.test_versions import loader_of, restored, texts
+from tests.cache.read.test_versions import loader_of, restored, texts
 from tests.fixtures import formats
 from tests.helpers import BYTES, text_task
 from textmix import Mixture, TextmixError, cache_task, preprocessors

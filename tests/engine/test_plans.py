@@ -158,7 +158,7 @@ def test_another_process_gives_the_same_batches_and_exits_cleanly(mixture, tmp_p
     wanted.append(next(iterator)["decoder_target_tokens"].numpy().tolist())
     script = f"""
         import pathlib, tensorflow as tf, textmix
-        from tests.readers.test_plans import batches, crop, odd, twice
+        from tests.engine.test_plans import batches, crop, odd, twice
         from tests.helpers import text_task
 
         a = text_task("a", pathlib.Path("a.txt"), after=[crop, odd])
