@@ -23,7 +23,7 @@ from textmix.core.blocks import DOCUMENT, PLACE
 from textmix.preprocessors.pipeline import Pipeline
 from textmix.readers import document_ids
 
-RELEASED = pathlib.Path(__file__).parents[1] / "fixtures/released"
+RELEASED = pathlib.Path(__file__).parents[2] / "fixtures/released"
 
 
 @pytest.fixture(autouse=True)
