@@ -1,4 +1,4 @@
-"""The manifest: the one file whose presence says that a cache is whole. See docs/cache.md."""
+"""The manifest: the file whose presence says that a cache is whole. See docs/cache_format.md."""
 
 import dataclasses
 import functools
