@@ -135,7 +135,7 @@ class MixtureDefinition(DatasetProviderBase):
 
     @abc.abstractmethod
     def get_task_dataset(
-        self, task: Any, output_feature_keys: Collection[str], *args: Any, **kwargs: Any
+        self, task: Provider, output_feature_keys: Collection[str], *args: Any, **kwargs: Any
     ) -> tf.data.Dataset: ...
 
 

@@ -286,7 +286,7 @@ class Mixture(MixtureDefinition):
 
     def get_task_dataset(
         self,
-        task: Task,
+        task: Provider,
         output_feature_keys: Collection[str],
         sequence_length: Mapping[str, int] | None = None,
         split: str = "train",
