@@ -297,6 +297,7 @@ def test_inspect_and_the_log_warn_of_files_that_suit_the_lanes_badly(
     each = task(write(tmp_path / "d", [labelled(1, size, 60)[0] for size in sizes]))
     found = inspect(each, sequence_length={"targets": 128}, lanes=8)["warnings"]
     assert [warning["kind"] for warning in found] == [kind] * bool(kind)
+    caplog.clear()
     make(each, lanes=8)
     assert caplog.text.count("more files of about equal size") == bool(kind)
 

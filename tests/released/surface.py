@@ -72,7 +72,7 @@ def exports(module):
 
 
 # Arguments whose default is now None, so that textmix chooses the value. CHANGELOG.md names each.
-NOW_UNSTATED = {"add_bos", "quoted", "tokenize"}
+NOW_UNSTATED = {"add_bos", "quoted", "rate_unit", "tokenize"}
 
 
 def _as_it_is_now(parameter, new):

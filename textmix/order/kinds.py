@@ -8,6 +8,8 @@ For a streamed split, those depend on its size:
     has very many fine chunks                           about every n-th chunk
     has one lane                                        all chunks
     has several                                         chunks that are dealt anew in each epoch
+
+`ListedChunks.epochs`, in `readers/chunked.py`, asks these functions in turn.
 """
 
 from collections.abc import Callable, Sequence
