@@ -225,6 +225,17 @@ def test_inspect_estimates_a_large_split_and_reports_its_shuffle(tmp_path, monke
     assert f"draws from {shuffle['files']} of 2,000 files" in tables.as_text(made)
 
 
+def test_subsets_of_one_cache_count_its_shards_once(tmp_path):
+    records = [{"text": "a", "half": number % 2} for number in range(400)]
+    source = textmix.InMemoryDataSource({"train": records})
+    task = textmix.add_text_task("t", source, textmix.ByteVocabulary())
+    textmix.cache_task(task, tmp_path, min_shards=4, max_shards=4)
+    textmix.add_global_cache_dirs([tmp_path])
+    halves = [task.subset(f"half{half}", where=[("half", "==", half)]) for half in (0, 1)]
+    made = report.inspect(textmix.Mixture("both", halves, 1), use_cached=True)
+    assert made["shuffle"]["files"] == made["shuffle"]["all_files"] == 4
+
+
 def test_a_long_count_of_many_footers_is_exact(tmp_path):
     write_text(tmp_path / "a.parquet", 1000)
     task = textmix.add_text_task("web", linked(tmp_path / "a.parquet", 300), BYTES)

@@ -87,6 +87,17 @@ def test_the_next_loop_reads_the_version_of_a_cache_that_has_joined(tmp_path):
     assert sorted(lines.texts(lines.rows(restored))) == ["new", "newer"]
 
 
+def test_a_distributed_checkpoint_takes_changes_that_the_dataset_allows(tmp_path):
+    saved = Dataset(lines.loader())
+    lines.rows(saved, 2)
+    dcp.save({"data": saved}, checkpoint_id=tmp_path / "checkpoint")
+
+    edited = Dataset(lines.loader("short"), allow_changes=True)
+    dcp.load({"data": edited}, checkpoint_id=tmp_path / "checkpoint")
+    assert edited.loader.step == 2
+    assert {text.split()[0] for text in lines.texts(lines.rows(edited, 3))} == {"short"}
+
+
 def test_a_stateful_dataloader_resumes_exactly(tmp_path):
     def make():
         return StatefulDataLoader(

@@ -36,9 +36,9 @@ def counting_steps(schema: Schema, label: str) -> list[Step]:
         is_lossless = without_loss(block, schema)
         if is_lossless.any() and next(calls) == 0:
             logging.warning(
-                "%s%d of %d examples have no loss, as when a prompt is longer than the row. Raise "
-                "the length, or filter them out. Loader.stats() counts them, as dropped if they "
-                "were cut.",
+                "%s%d of %d examples have no loss, as they have no answer, or their prompt fills "
+                "the row. Filter them out, or raise the length. Loader.stats() counts them, as "
+                "dropped if they were cut.",
                 label,
                 is_lossless.sum(),
                 len(block),

@@ -1,7 +1,8 @@
 """Measures how widely a run is shuffled: from how many files its first rows are."""
 
+import collections
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -45,16 +46,22 @@ def measure(engine: Engine, lanes: Sequence[ShardInfo], rows: int) -> FileMix:
     """Schedules so many rows of each of some lanes."""
     examples = np.concatenate([_first_examples(engine, lane, rows) for lane in lanes])
 
-    files = 0
-    true_shuffle = 0.0
-    all_files = 0
+    # Subsets have the files of their base. For each file: is it drawn, and how likely is it missed?
+    drawn: dict[str, set[int]] = collections.defaultdict(set)
+    chances_of_missing: dict[str, np.ndarray] = {}
+    have_examples: dict[str, np.ndarray] = {}
     for queue, leaf in enumerate(engine.leaves):
         file_map = _file_map(leaf)
         if file_map is None:
             continue
+        base = cast(TaskLeaf, leaf).data.task._cache_owner.name
         places = examples[examples[:, 0] == queue, 1]
         shares = file_map.sizes / max(file_map.sizes.sum(), 1)
-        files += len(np.unique(file_map.files_of(places)))
-        true_shuffle += float((1 - (1 - shares) ** len(places)).sum())
-        all_files += int(np.count_nonzero(shares))
+        drawn[base].update(file_map.files_of(places).tolist())
+        chances_of_missing[base] = chances_of_missing.get(base, 1) * (1 - shares) ** len(places)
+        have_examples[base] = have_examples.get(base, False) | (shares > 0)
+
+    files = sum(map(len, drawn.values()))
+    true_shuffle = sum(float((1 - chances).sum()) for chances in chances_of_missing.values())
+    all_files = sum(int(np.count_nonzero(flags)) for flags in have_examples.values())
     return FileMix(files, true_shuffle, all_files)

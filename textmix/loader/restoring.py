@@ -240,7 +240,7 @@ def restored(
     list_checks.check_renames(run, timeline.log.phases[-1], saved.file_names)
     timeline.remember(saved.step, phase, saved.lanes)
     change = {**change, **_joins(timeline, saved, change, newer)}
-    differences |= {f"version of {each.task.name}": str(each) for each in newer}
+    differences |= {f"version of {each.task._cache_owner.name}": str(each) for each in newer}
 
     own: LaneStates = {lane: saved.lanes[lane] for lane in run.own_lanes}
     if change:

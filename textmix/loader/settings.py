@@ -134,7 +134,7 @@ def _rate_change(saved: Mapping[str, float], own: Mapping[str, float]) -> str | 
     sentences = [
         f"the rate of {name!r} was {saved.get(name, 0):g} and is now {own.get(name, 0):g}"
         for name in names
-        if saved.get(name) != own.get(name) or len(names) <= 8
+        if not math.isclose(saved.get(name, 0), own.get(name, 0), rel_tol=1e-12)
     ]
     return _listed(sentences, 20, ", ")
 

@@ -225,6 +225,26 @@ class Mixture(MixtureDefinition):
         special = special or any(providers.is_overridden(self, method) for method in methods)
         return self._units(parent) == parent and not special
 
+    def _own_rates(
+        self, start: int, present: Collection[str] | None
+    ) -> list[tuple[Provider, float]]:
+        """Returns a stage's members that have a task in `present`, with their rates as numbers."""
+        members = [
+            (member, rate)
+            for member, rate in self._stages[start]
+            if present is None or any(task.name in present for task in tasks_of(member))
+        ]
+        rates = [
+            (member, checked_rate(rate(member), member, self.name) if callable(rate) else rate)
+            for member, rate in members
+        ]
+        if any(rate for _, rate in rates) or not self._unit_of_sizes():
+            return rates
+
+        # All are empty. That is an error only once they are read, as a restore may go back to a
+        # version of the cache in which they were not.
+        return [(member, 1.0) for member, rate in members if callable(rate)]
+
     @once.one_look()
     def _rates(
         self, start: int, present: Collection[str] | None, memo: dict, units: Units | None
@@ -237,11 +257,7 @@ class Mixture(MixtureDefinition):
         if (self, start) in memo:
             return memo[self, start]
         found: dict[Provider, float] = collections.defaultdict(float)
-        for member, rate in self._stages[start]:
-            tasks = tasks_of(member)
-            if present is not None and not any(task.name in present for task in tasks):
-                continue
-            value = checked_rate(rate(member), member, self.name) if callable(rate) else rate
+        for member, value in self._own_rates(start, present):
             inner = {member: 1.0}
             if isinstance(member, Mixture) and (units is None or member._dissolves_in(units)):
                 inner = member._rates(0, present, memo, units) if value else {}

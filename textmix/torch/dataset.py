@@ -90,13 +90,23 @@ class Dataset(torch.utils.data.IterableDataset):
       group: The data-parallel ranks, as for `shard_info`. They then check that their loaders
         agree, and each `state_dict` holds the whole run. All of them must make the dataset,
         call `state_dict` and `load_state_dict`, and restore the loader, together.
+      ignore, allow_changes: As for `Loader.set_state`, when a checkpoint is loaded.
     """
 
-    def __init__(self, loader: Loader, *, group: Any = None):
+    def __init__(
+        self,
+        loader: Loader,
+        *,
+        group: Any = None,
+        ignore: Collection[str] = (),
+        allow_changes: bool = False,
+    ):
         if not isinstance(loader, Loader):
             raise TextmixError(f"Dataset needs a textmix.Loader, not {loader!r:.80}.")
         self.loader = loader
         self._group = None if group is None else ranks.process_group(group)
+        self._ignore = ignore
+        self._allow_changes = allow_changes
         self._is_finished = False
         self._compared_restores: int | None = None
 
@@ -158,6 +168,13 @@ class Dataset(torch.utils.data.IterableDataset):
             keys.append(f"{_SHARD_PREFIX}{shard.index}_of_{shard.num_shards}")
         return {**dict.fromkeys(keys, json.dumps(state)), "finished": self._is_finished}
 
+    def _leniency(self, ignore: Collection[str], allow_changes: bool) -> dict[str, Any]:
+        """Returns the arguments of a restore, from those of a call and the dataset's own."""
+        return {
+            "ignore": ignore or self._ignore,
+            "allow_changes": allow_changes or self._allow_changes,
+        }
+
     def load_state_dict(
         self,
         state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]],
@@ -167,12 +184,12 @@ class Dataset(torch.utils.data.IterableDataset):
     ) -> None:
         """Continues from a state, or from a list of all ranks' states if their number changed.
 
-        `ignore` and `allow_changes` are those of `Loader.set_state`.
+        `ignore` and `allow_changes` are those of `Loader.set_state`, beside the dataset's own.
         """
         is_list = isinstance(state_dict, list | tuple) and len(state_dict) > 0
         state_dicts: Any = state_dict if is_list else [state_dict]
         states = [state for part in state_dicts for state in _loader_states(part)]
-        self.loader.set_state(states, ignore=ignore, allow_changes=allow_changes)
+        self.loader.set_state(states, **self._leniency(ignore, allow_changes))
         self._is_finished = bool(state_dicts[0]["finished"])
         self._compare_ranks()
 

@@ -282,7 +282,7 @@ class TrainerMixin:
             states = json.loads(files.read(path))
         except json.JSONDecodeError as error:
             raise TextmixError(f"{path} is damaged: {error}.") from None
-        loader.set_state(states, ignore=ignore, allow_changes=allow_changes)
+        loader.set_state(states, **self.train_dataset._leniency(ignore, allow_changes))
 
     def _position_of_global_step(self) -> State:
         """Returns the loader's state after the batches that the weights have learnt from."""

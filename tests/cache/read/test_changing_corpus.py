@@ -500,3 +500,36 @@ def test_row_maps_are_like_dicts(first, second):
     assert as_dict(row_map(first).then(row_map(second))) == composed
     left = {number: row for number, row in first.items() if row not in second.values()}
     assert as_dict(row_map(first).without(row_map(second))) == left
+
+
+def test_a_run_restarts_after_the_last_file_of_a_counted_sub_mixture_is_gone(tmp_path, caplog):
+    for topic in ("art", "code", "law"):
+        records = [{"text": f"{topic}{number}", "topic": topic} for number in range(50)]
+        (tmp_path / f"{topic}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    web = textmix.add_text_task("web", tmp_path / "*.jsonl", BYTES)
+    textmix.set_global_cache_dirs([tmp_path / "cache"])
+
+    def topics(*names):
+        subsets = [web.subset(name, where=[("topic", "==", name)]) for name in names]
+        return Mixture("_".join(names) + "_by_size", subsets, textmix.mixing_rate_num_tokens)
+
+    mixture = Mixture("all", [topics("art", "code"), topics("law")], 1, rate_unit="tokens")
+
+    def started():
+        cache_task(web, tmp_path / "cache")
+        return textmix.Loader(mixture, sequence_length=64, batch_size=2, use_cached=True)
+
+    first = started()
+    next(first)
+    state = first.get_state()
+    (tmp_path / "art.jsonl").unlink()
+    (tmp_path / "law.jsonl").unlink()
+    second = started()
+    second.set_state(state)
+    assert next(second)["targets"].tolist() == next(first)["targets"].tolist()
+
+    third = started()
+    third.set_state(state, allow_changes=True)
+    assert caplog.text.count("100 are gone") == 1 and "the task web goes from" in caplog.text
+    with pytest.raises(TextmixError, match=r"'law'.* no examples"):
+        list(itertools.islice(third, 50))

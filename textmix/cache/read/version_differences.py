@@ -46,9 +46,9 @@ class VersionChange:
         added = self.new.split.rows - self._kept.size
         shared = numbering.rows_of(self.new.split, list(self._comparison.shared)).size
         return (
-            f"the task {self.task.name} goes from version {self.old.version} of its cache to "
-            f"{self.new.version}, in which {added:,} documents are new, {self.gone:,} are gone, "
-            f"and {self._kept.size - shared:,} have only moved"
+            f"the task {self.task._cache_owner.name} goes from version {self.old.version} of its "
+            f"cache to {self.new.version}, in which {added:,} documents are new, {self.gone:,} are "
+            f"gone, and {self._kept.size - shared:,} have only moved"
         )
 
     def _names_a_vanished_file(self, exclusions: Exclusions) -> bool:
