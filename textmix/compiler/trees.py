@@ -197,13 +197,18 @@ class Compiler:
         arguments = self.arguments
         stages = self.resources.stage_rates(mixture, arguments.split, arguments.use_cached, units)
         counted = dict(self.changes.counted.get(mixture.name, ())) if self.changes else {}
-        names = {point: {member.name for member in rates} for point, rates in stages.items()}
-        if names != {point: set(rates) for point, rates in counted.items()}:
+        if counted.keys() != stages.keys():
             return stages
-        return {
-            point: {member: counted[point][member.name] for member in rates}
-            for point, rates in stages.items()
-        }
+
+        # A task is in only one of the two if it is empty in the version that the other counted.
+        tasks = {task.name: task for task in tasks_of(mixture)}
+        with_counts: StageRates = {}
+        for point, rates in stages.items():
+            members = tasks | {member.name: member for member in rates}
+            if members.keys() - tasks.keys() != counted[point].keys() - tasks.keys():
+                return stages
+            with_counts[point] = {members[name]: rate for name, rate in counted[point].items()}
+        return with_counts
 
     def _new_order(self, member: _Member, buffer: int | None, reads_fields: bool = False) -> Order:
         arguments = self.arguments

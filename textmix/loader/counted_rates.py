@@ -43,8 +43,11 @@ def definitions(provider: Provider) -> dict[str, str]:
     return digests
 
 
-def _members(summary: Mapping[str, Any]) -> list[tuple[int, list[str]]]:
-    return [(point, sorted(rates)) for point, rates in summary["stages"]]
+def _sub_mixtures(declared: Mapping[str, Any], name: str) -> list[tuple[int, list[str]]]:
+    """Returns those of each stage. Its tasks may differ, as one that is empty has no rate."""
+    mixtures = declared["mixtures"]
+    stages = mixtures[name]["stages"]
+    return [(point, sorted(rates.keys() & mixtures.keys())) for point, rates in stages]
 
 
 def kept(
@@ -61,6 +64,10 @@ def kept(
         is_same = name in own_definitions and own_definitions[name] == saved_definitions.get(
             saved_name
         )
-        if is_same and saved_summary and _members(saved_summary) == _members(summary):
+        if (
+            is_same
+            and saved_summary
+            and _sub_mixtures(saved, saved_name) == _sub_mixtures(own, name)
+        ):
             mixtures[name] = {**summary, "stages": saved_summary["stages"]}
     return {**own, "mixtures": mixtures}
