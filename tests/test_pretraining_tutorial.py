@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 PAGE = Path(__file__).parents[1] / "docs/tutorials/pretraining.md"
+RELEASED = Path(__file__).parent / "fixtures/released/format3/pretraining_tutorial.txt"
 PYTHON = shlex.quote(sys.executable)
 PRELUDE = f'python() {{ {PYTHON} "$@"; }}\ntextmix() {{ {PYTHON} -m textmix "$@"; }}\n'
 
@@ -21,9 +22,10 @@ def run(commands, folder):
 
 
 @pytest.mark.slow
-def test_the_tutorial_prints_what_it_shows(tmp_path):
+@pytest.mark.parametrize("page", [PAGE, RELEASED], ids=["present", "released"])
+def test_the_tutorial_prints_what_it_shows(tmp_path, page):
     outputs = []
-    for kind, text in re.findall(r"^```(\w+)\n(.*?)^```", PAGE.read_text(), re.M | re.S):
+    for kind, text in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
         if kind == "python":
             (tmp_path / text.split()[1]).write_text(text)
         elif kind == "sh":

@@ -30,7 +30,7 @@ from tests.released import surface
 from tests.released.format3 import data, playing, runs, tasks
 
 RELEASE = Path(textmix.__file__).parents[1]
-RUN_ELSEWHERE = ("frameworks", "service", "tutorials-chat")
+RUN_ELSEWHERE = ("frameworks", "service", "tutorials-chat", "tutorials-pretraining")
 
 
 def check_release():
@@ -67,6 +67,10 @@ def write_manual():
         samples = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
         if samples and name not in RUN_ELSEWHERE:
             write_new(data.FOLDER / "manual" / f"{name}.txt", "\n".join(samples).encode())
+
+    tutorial = (RELEASE / "docs/tutorials/pretraining.md").read_text()
+    with_commands = re.findall(r"^```\w+\n.*?^```\n", tutorial, re.MULTILINE | re.DOTALL)
+    write_new(data.FOLDER / "pretraining_tutorial.txt", "\n".join(with_commands).encode())
 
 
 def write_surface():
