@@ -165,8 +165,10 @@ def start_up(work: Path, what: str) -> dict[str, float]:
     """Runs the README's sample, or only imports TensorFlow, in a new process."""
     page = (Path(__file__).parents[1] / "README.md").read_text()
     sample = page.partition("```python\n")[2].partition("```")[0]
-    (work / "sample.py").write_text(sample if what == "sample" else "import tensorflow")
-    seconds = timing.seconds(lambda: timing.run_python(work, "sample.py"))
+    folder = work / "sample"  # The sample reads every JSON Lines file in its folder.
+    folder.mkdir(exist_ok=True)
+    (folder / "sample.py").write_text(sample if what == "sample" else "import tensorflow")
+    seconds = timing.seconds(lambda: timing.run_python(folder, "sample.py"))
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     return {"seconds": seconds, "megabytes": peak / 1024}
 
