@@ -26,7 +26,8 @@ class Block(keras.layers.Layer):
         super().__init__()
         self.norms = [keras.layers.RMSNormalization() for _ in range(2)]
         self.attention = keras.layers.MultiHeadAttention(heads, width // heads)
-        self.up, self.down = keras.layers.Dense(4 * width, "relu"), keras.layers.Dense(width)
+        self.up = keras.layers.Dense(4 * width, "relu")
+        self.down = keras.layers.Dense(width)
 
     def build(self, shape: tuple[int, ...]) -> None:
         for layer in (*self.norms, self.up):
@@ -48,14 +49,16 @@ class Transformer(keras.Model):
         self.tokens = keras.layers.Embedding(vocab_size, width)
         self.positions = keras.layers.Embedding(length, width)
         self.blocks = [Block(width, heads) for _ in range(layers)]
-        self.norm, self.logits = keras.layers.RMSNormalization(), keras.layers.Dense(vocab_size)
+        self.norm = keras.layers.RMSNormalization()
+        self.logits = keras.layers.Dense(vocab_size)
         for layer in (self.tokens, self.positions, *self.blocks, self.norm, self.logits):
             layer.build((None, length, width))
         self.built = True
 
     def call(self, batch: Batch) -> tf.Tensor:
         """Returns the last hidden state of each token."""
-        tokens, allowed = batch["decoder_input_tokens"], attention_mask(batch)
+        tokens = batch["decoder_input_tokens"]
+        allowed = attention_mask(batch)
         # In a packed row, positions start again at each example.
         positions = batch.get("decoder_positions", tf.range(tf.shape(tokens)[1]))
         x = self.tokens(tokens) + self.positions(positions)

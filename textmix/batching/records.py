@@ -60,11 +60,15 @@ class TfRecordsProcessor(abc.ABC):
     ) -> tf.data.Dataset:
         """Returns the batches. Each record goes to exactly one pipeline of `input_context`."""
         paths = self._paths()
-        index, count = 0, 1
+        index = 0
+        count = 1
         if input_context is not None:
-            index, count = input_context.input_pipeline_id, input_context.num_input_pipelines
+            index = input_context.input_pipeline_id
+            count = input_context.num_input_pipelines
         if len(paths) % count == 0:  # Whole files where they divide evenly, else a share of each.
-            paths, index, count = paths[index::count], 0, 1
+            paths = paths[index::count]
+            index = 0
+            count = 1
         numbered = tf.data.Dataset.from_tensor_slices(paths).enumerate()
         if is_training and self.shuffle:
             numbered = numbered.shuffle(len(paths), seed=self.shuffle_seed)
@@ -93,10 +97,10 @@ class TfRecordsProcessor(abc.ABC):
     def _paths(self) -> list[str]:
         paths: set[str] = set()
         for folder in files.as_patterns(self.data_dir):
-            found = files.list_files([files.join(glob.escape(folder), name) for name in _NAMES])
-            if not found:
+            matches = files.list_files([files.join(glob.escape(folder), name) for name in _NAMES])
+            if not matches:
                 raise TextmixError(f"There is no .tfrecord file in {folder!r}. Check data_dir.")
-            paths.update(found)
+            paths.update(matches)
         if not paths:
             raise TextmixError("data_dir is an empty list. Give at least one folder.")
         return sorted(paths)

@@ -73,7 +73,8 @@ class SampleStore:
         return tf.nest.map_structure(lambda part: _first_rows(part, count), batch)
 
     def _encode(self, *sample: Any) -> tuple[Any, Any]:
-        columns, shapes = [], []
+        columns = []
+        shapes = []
         tensors = tf.nest.flatten(sample, expand_composites=True)
         for tensor, leaf in zip(tensors, self._leaves, strict=True):
             columns.append(tensor if _is_fixed(leaf) else tf.io.serialize_tensor(tensor))

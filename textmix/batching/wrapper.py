@@ -124,7 +124,8 @@ class TensorflowDataset:
 
     @functools.cached_property
     def _gather(self) -> Callable[[np.ndarray], dict[str, Any]]:
-        store, batcher = self._store, self._batcher
+        store = self._store
+        batcher = self._batcher
         return tf.function(
             lambda indices: store.batch(indices, batcher),
             input_signature=[tf.TensorSpec([None], tf.int64)],
@@ -144,7 +145,8 @@ class TensorflowDataset:
             values = sample["labels"] if discrete else tf.zeros([0])
             return tf.reshape(getattr(values, "flat_values", values), [-1])
 
-        count, classes = 0, set()
+        count = 0
+        classes = set()
         for rows in self._samples.map(label_values).ragged_batch(1024):
             count += rows.shape[0]
             classes.update(getattr(rows, "flat_values", rows).numpy().ravel().tolist())

@@ -30,13 +30,17 @@ _Range = tuple[files.File, int, int]  # A file, and where to start and stop read
 
 _THIS_PROCESS = uuid.uuid4().hex
 _READ_BYTES = 8 << 20
-_SAMPLED_FILES, _SAMPLED_BYTES = 16, 1 << 16
+_SAMPLED_FILES = 16
+_SAMPLED_BYTES = 1 << 16
 _WHOLLY_HASHED = 256 << 20
 
 # These decide `quick_digest`, so a change to one needs a new version of the loader's state.
-_SMALL_SPLIT_BYTES, _MAX_WHOLE_FILES = 256 << 10, 256
+_SMALL_SPLIT_BYTES = 256 << 10
+_MAX_WHOLE_FILES = 256
 _MIN_BUDGET_BYTES = 32 << 10
-_MAX_SAMPLES, _MIN_SAMPLE_BYTES, _BYTES_PER_SAMPLED_BYTE = 16, 8 << 10, 32
+_MAX_SAMPLES = 16
+_MIN_SAMPLE_BYTES = 8 << 10
+_BYTES_PER_SAMPLED_BYTE = 32
 
 
 def remembered(key: Any, make: Callable[[], Any]) -> Any:
@@ -45,12 +49,12 @@ def remembered(key: Any, make: Callable[[], Any]) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
-        found = make()
+        value = make()
     try:
-        files.write(path, json.dumps(found).encode())
+        files.write(path, json.dumps(value).encode())
     except OSError as error:
         logging.log_first_n(logging.WARNING, "Cannot remember counts: %s", 1, error)
-    return found
+    return value
 
 
 def short_digest(text: str) -> str:
@@ -78,45 +82,46 @@ def content(file: files.File) -> str:
     return read() if file.size < _READ_BYTES else remembered(["content", stamp(file)], read)
 
 
-def contents(found: Sequence[files.File]) -> str:
-    jobs = (((lambda file=file: content(file)), None) for file in found)
+def contents(listed: Sequence[files.File]) -> str:
+    jobs = (((lambda file=file: content(file)), None) for file in listed)
     return fingerprints.digest([each for each, _ in threads.in_parallel(jobs, threads.count())])
 
 
-def outline(found: Sequence[files.File], reader: str) -> dict[str, str]:
+def outline(listed: Sequence[files.File], reader: str) -> dict[str, str]:
     """Returns the parts of a split's fingerprint that take no reading."""
     return {
         "reader": fingerprints.digest(reader),
-        "stamps": fingerprints.digest(list(map(stamp, found))),
-        "sizes": fingerprints.digest([file.size for file in found]),
+        "stamps": fingerprints.digest(list(map(stamp, listed))),
+        "sizes": fingerprints.digest([file.size for file in listed]),
     }
 
 
 @fingerprints.using_rules(1)
 def sampled_digest(source: DataSource, split: str) -> str:
     """Returns the fingerprint that a format 1 state holds. It must never change."""
-    found, reader = source._contents(split)
-    if sum(file.size for file in found) <= _WHOLLY_HASHED:
-        return fingerprints.digest([reader, contents(found)])[:16]
-    sampled = found[:: -(-len(found) // _SAMPLED_FILES)]
+    listed, reader = source._contents(split)
+    if sum(file.size for file in listed) <= _WHOLLY_HASHED:
+        return fingerprints.digest([reader, contents(listed)])[:16]
+    sampled = listed[:: -(-len(listed) // _SAMPLED_FILES)]
     samples = [files.read(f, f.size // 2, f.size // 2 + _SAMPLED_BYTES) for f in sampled]
-    return fingerprints.digest([reader, [file.size for file in found], samples])[:16]
+    return fingerprints.digest([reader, [file.size for file in listed], samples])[:16]
 
 
-def _sampled_ranges(found: Sequence[files.File], budget_bytes: int) -> list[_Range]:
+def _sampled_ranges(listed: Sequence[files.File], budget_bytes: int) -> list[_Range]:
     """Returns ranges at even steps through all the files, from the first byte to the last."""
-    ends = list(itertools.accumulate(file.size for file in found))
+    ends = list(itertools.accumulate(file.size for file in listed))
     if not (total := ends[-1] if ends else 0):
         return []
-    if total <= max(budget_bytes, _SMALL_SPLIT_BYTES) and len(found) <= _MAX_WHOLE_FILES:
-        return [(file, 0, file.size) for file in found]
+    if total <= max(budget_bytes, _SMALL_SPLIT_BYTES) and len(listed) <= _MAX_WHOLE_FILES:
+        return [(file, 0, file.size) for file in listed]
     spent = min(budget_bytes, total // _BYTES_PER_SAMPLED_BYTE)
     count = min(max(spent // _MIN_SAMPLE_BYTES, 2), _MAX_SAMPLES)
-    length, ranges = max(spent // count, 1), []
+    length = max(spent // count, 1)
+    ranges = []
     for sample in range(count):
         position = (total - 1) * sample // (count - 1)
         index = bisect.bisect_right(ends, position)
-        file = found[index]
+        file = listed[index]
         start = max(0, min(position - (ends[index] - file.size), file.size - length))
         ranges.append((file, start, start + length))
     return ranges
@@ -142,15 +147,15 @@ def quick_digest(
       budget_bytes: How much may be read.
       listing: The source's listing of the split, if the caller has made it already.
     """
-    found, reader = source._contents(split, listing)
+    listed, reader = source._contents(split, listing)
 
     def sample(part: _Range) -> str:
         return hashlib.sha256(files.read(*part)).hexdigest()
 
-    readable = [file for file in found if not isinstance(file, files.DescribedFile)]
+    readable = [file for file in listed if not isinstance(file, files.DescribedFile)]
     ranges = _sampled_ranges(readable, budget_bytes)
     samples = files.map_requests(sample, ranges, [file.path for file, _, _ in ranges])
-    parts = [reader, [file.size for file in found], samples]
+    parts = [reader, [file.size for file in listed], samples]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
@@ -167,17 +172,18 @@ def _names_in(method: Any) -> list[str]:
 
 def method_digest(provider: object, name: str) -> str:
     """Returns a digest of a subclass's method, and of the members of the instance that it names."""
-    method, found = getattr(type(provider), name), {}
+    method = getattr(type(provider), name)
+    members = {}
     waiting = [method]
     while waiting:
         for key in _names_in(waiting.pop()):
             member = inspect.getattr_static(provider, key, None)
             member = getattr(member, "fget", member)
-            if key in found or (inspect.isfunction(member) and is_defined_in(member, "textmix")):
+            if key in members or (inspect.isfunction(member) and is_defined_in(member, "textmix")):
                 continue
-            found[key] = member
+            members[key] = member
             waiting += [member] if inspect.isfunction(member) else []
-    return fingerprints.digest([method, {k: v for k, v in found.items() if v is not None}])
+    return fingerprints.digest([method, {k: v for k, v in members.items() if v is not None}])
 
 
 def _step_digest(task: TaskDefinition, step: Callable[..., Any]) -> str:
@@ -225,9 +231,9 @@ def _revisions(task: TaskDefinition) -> dict[str, list[Any]]:
 def of_steps(task: TaskDefinition) -> dict[str, Any]:
     """Returns the fingerprints of the steps before the cache, and of the output features."""
     steps = task.preprocessors[: task._cache_index]
-    found = [[function_name(step), _step_digest(task, step)] for step in steps]
+    step_digests = [[function_name(step), _step_digest(task, step)] for step in steps]
     if providers.is_overridden(task, "preprocess_precache"):
-        found.append(["preprocess_precache", method_digest(task, "preprocess_precache")])
+        step_digests.append(["preprocess_precache", method_digest(task, "preprocess_precache")])
     features = task.output_features
     mark = None if task._cache_index is None else task.preprocessors[task._cache_index]
     keep = getattr(mark, "keep", None)
@@ -237,7 +243,7 @@ def of_steps(task: TaskDefinition) -> dict[str, Any]:
         "keep": None if keep is None else list(keep),
         "rules": fingerprints.current_rules(),
         "version": task.version,
-        "steps": found,
+        "steps": step_digests,
         "vocabularies": {key: fingerprints.digest(f.vocabulary) for key, f in features.items()},
         "features": {
             key: [f.add_eos, dtype_of(f).name, f.aligned_with, *["add_bos"] * bool(f.add_bos)]
@@ -270,27 +276,27 @@ def _warn_of_unchecked_values(name: str) -> None:
 
 def changed_steps(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """Says how two results of `of_steps` differ."""
-    found = []
+    changes = []
     if old.get("version") != new.get("version"):
-        found.append(f"the version was {old.get('version')!r} and is now {new.get('version')!r}")
+        changes.append(f"the version was {old.get('version')!r} and is now {new.get('version')!r}")
     if len(old["steps"]) != len(new["steps"]):
         names = [[name for name, _ in each["steps"]] for each in (old, new)]
-        found.append(f"the preprocessors were {names[0]} and are now {names[1]}")
+        changes.append(f"the preprocessors were {names[0]} and are now {names[1]}")
     else:
         pairs = zip(old["steps"], new["steps"], strict=True)
-        found += [f"the preprocessor {b[0]!r} changed" for a, b in pairs if a[1] != b[1]]
+        changes += [f"the preprocessor {b[0]!r} changed" for a, b in pairs if a[1] != b[1]]
     for name, (revision, reason) in new["revisions"].items():
         if old.get("revisions", {}).get(name, [1])[0] < revision:
-            found.append(
+            changes.append(
                 f"the step {name!r} gives other examples than it did: {reason.rstrip('.')}"
             )
     if old.get("keep") != new["keep"]:
-        found.append(f"the fields to keep were {old.get('keep')} and are now {new['keep']}")
+        changes.append(f"the fields to keep were {old.get('keep')} and are now {new['keep']}")
     if old.get("id_field", new["id_field"]) != new["id_field"]:
-        found.append(f"the id_field was {old['id_field']!r} and is now {new['id_field']!r}")
+        changes.append(f"the id_field was {old['id_field']!r} and is now {new['id_field']!r}")
     for key in sorted({*old["features"], *new["features"]}):
         if old["features"].get(key) != new["features"].get(key):
-            found.append(f"the output feature {key!r} changed")
+            changes.append(f"the output feature {key!r} changed")
         elif old["vocabularies"][key] != new["vocabularies"][key]:
-            found.append(f"the vocabulary of {key!r} changed")
-    return found
+            changes.append(f"the vocabulary of {key!r} changed")
+    return changes

@@ -50,9 +50,9 @@ def _matches(pattern: str, names: Collection[str]) -> set[str]:
 
 def task_names(names: Collection[str], wanted: Sequence[str], excluded: Sequence[str]) -> list[str]:
     """Returns the names that match. Each wanted pattern must match something."""
-    found = set() if wanted else set(names)
+    chosen = set() if wanted else set(names)
     for pattern in wanted:
         if not (matches := _matches(pattern, names)):
             raise TextmixError(f"No task matches {pattern!r}. {choices(pattern, names, 'tasks')}")
-        found |= matches
-    return sorted(found.difference(*(_matches(pattern, names) for pattern in excluded)))
+        chosen |= matches
+    return sorted(chosen.difference(*(_matches(pattern, names) for pattern in excluded)))

@@ -25,7 +25,8 @@ def run(values: flags.FlagValues) -> None:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         rates = mixture.rate_per_task_name  # TFDS prepares the data, and talks about it.
     for task in mixture.tasks:
-        share, count = rates[task.name] / sum(rates.values()), task.num_input_examples("train")
+        share = rates[task.name] / sum(rates.values())
+        count = task.num_input_examples("train")
         print(f"  {task.name:<16} share {share:.1%}  {count:,} examples")
     options: dict[str, Any] = {"sequence_length": lengths, "shuffle": True, "num_epochs": None}
     rows = next(get_dataset(mixture, batch_size=32, **options).as_numpy_iterator())
@@ -40,9 +41,12 @@ def run(values: flags.FlagValues) -> None:
     batches = dataset.as_numpy_iterator()
     for _ in range(200):
         next(batches)
-    real, count, start = np.zeros(2), 0, time.perf_counter()
+    real = np.zeros(2)
+    count = 0
+    start = time.perf_counter()
     while (elapsed := time.perf_counter() - start) < _SECONDS:
-        batch, count = next(batches), count + 32
+        batch = next(batches)
+        count += 32
         real += [np.count_nonzero(batch[f"{side}_segment_ids"]) for side in ("encoder", "decoder")]
     padding = 1 - real / count / [lengths["inputs"], lengths["targets"]]
     print(f"\nPadding: {padding[1]:.1%} of the targets, {padding[0]:.1%} of the inputs")

@@ -39,7 +39,8 @@ _Export = tuple[Plan, Callable[[Path], writers.Writer], dict[str, Any]]
 
 class _TFRecordWriter(writers.Writer):
     def __init__(self, stem: Path, spec: specs.Spec):
-        self._out, self._spec = tf.io.TFRecordWriter(f"{stem}.tfrecord"), spec
+        self._out = tf.io.TFRecordWriter(f"{stem}.tfrecord")
+        self._spec = spec
 
     def write(self, data: pa.Array) -> None:
         for row in zip(*specs.to_arrays(self._spec, data), strict=True):
@@ -56,7 +57,8 @@ def _rows(provider: Provider, given: DatasetArguments, values: flags.FlagValues)
     plan = batches.rows_plan(provider, given, choosing.converter(values, lengths))
     if values.format == "tfrecord":
         return plan, functools.partial(_TFRecordWriter, spec=plan.schema.spec), {}
-    kind, size = specs.empty(plan.schema.spec).type, min(_HELD_BYTES // values.num_shards, 16 << 20)
+    kind = specs.empty(plan.schema.spec).type
+    size = min(_HELD_BYTES // values.num_shards, 16 << 20)
     return plan, functools.partial(writers.ParquetWriter, kind=kind, group_bytes=size), {}
 
 
@@ -64,12 +66,12 @@ def _documents(provider: Provider, given: DatasetArguments, values: flags.FlagVa
     if choosing.converter(values, ()):
         raise TextmixError(f"--format={values.format} holds whole documents. Drop the converter.")
     plan = batches.examples_plan(provider, given, Outputs(given.sequence_length, (), Trimming.NONE))
-    found = {key: provider.output_features[key] for key in plan.schema.spec}
-    feature, *others = found.values()
-    if others or feature.rank != 1 or not plan.schema.spec[min(found)].dtype.is_integer:
+    features = {key: provider.output_features[key] for key in plan.schema.spec}
+    feature, *others = features.values()
+    if others or feature.rank != 1 or not plan.schema.spec[min(features)].dtype.is_integer:
         raise TextmixError(
             f"--format={values.format} holds one sequence of ids a document, but {provider.name!r} "
-            f"has the features {list(found)}. Export a task with one, or use --format=parquet."
+            f"has the features {list(features)}. Export a task with one, or use --format=parquet."
         )
     if values.format == "npy" and not feature.add_eos:
         logging.warning("An .npy file marks the end of a document only by EOS, and add_eos is off.")
@@ -80,7 +82,9 @@ def _documents(provider: Provider, given: DatasetArguments, values: flags.FlagVa
 
 def _write(plan: Plan, shards: list[writers.Writer], unit: str) -> int:
     """Gives the examples to the shards in turn, and returns their number."""
-    reporter, done, ways = Reporter(plan.tasks), 0, len(shards)
+    reporter = Reporter(plan.tasks)
+    done = 0
+    ways = len(shards)
     with tqdm.tqdm(unit=f" {unit}", delay=1) as bar:
         for block, _ in plan.open():
             reporter.add(block)
@@ -103,8 +107,11 @@ def _publish(path: Path, folder: str) -> None:
 
 def run(values: flags.FlagValues) -> None:
     """No file appears until all examples are written."""
-    provider, lengths = choosing.provider(values), parse_lengths(values.sequence_length)
-    folder, split, count = values.output_dir, quote(values.split, safe=""), values.num_shards
+    provider = choosing.provider(values)
+    lengths = parse_lengths(values.sequence_length)
+    folder = values.output_dir
+    split = quote(values.split, safe="")
+    count = values.num_shards
     if old := files.list_files(files.join(glob.escape(folder), f"*.{_ENDINGS[values.format]}*")):
         raise TextmixError(f"{old[0]} exists, and readers would mix it in. Use an empty folder.")
     given = arguments.checked(

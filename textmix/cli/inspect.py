@@ -27,13 +27,17 @@ _OPTIONS = (
 
 
 def run(values: flags.FlagValues) -> None:
-    provider, lengths = choosing.provider(values), parse_lengths(values.sequence_length)
+    provider = choosing.provider(values)
+    lengths = parse_lengths(values.sequence_length)
     options = {name: getattr(values, name) for name in _OPTIONS}
     with contextlib.redirect_stdout(sys.stderr):  # What a source prints would spoil the JSON.
-        found = report.inspect(provider, sequence_length=lengths, **options)
+        inspected = report.inspect(provider, sequence_length=lengths, **options)
     if lengths is None:
-        found["notes"].append("These lengths are a default. Set them with --sequence_length.")
-    print(json.dumps(found, allow_nan=False) if values.json else tables.as_text(found), flush=True)
+        inspected["notes"].append("These lengths are a default. Set them with --sequence_length.")
+    print(
+        json.dumps(inspected, allow_nan=False) if values.json else tables.as_text(inspected),
+        flush=True,
+    )
     if values.html:
-        files.write(values.html, page.as_html(found).encode())
+        files.write(values.html, page.as_html(inspected).encode())
         print(f"Wrote {values.html}.", file=sys.stderr)

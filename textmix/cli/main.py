@@ -104,7 +104,8 @@ def main(arguments: Sequence[str]) -> int:
     if name not in COMMANDS:
         print(f"Unknown command {name!r}. {choices(name, COMMANDS, 'commands')}", file=sys.stderr)
         return 2
-    command, values = COMMANDS[name], flags.FlagValues()
+    command = COMMANDS[name]
+    values = flags.FlagValues()
     flags.DEFINE_bool("debug", False, "Show an error's traceback.", flag_values=values)
     for define in command.definers:
         define(values)

@@ -24,8 +24,9 @@ _DEFAULT_LENGTH = 128
 
 def print_row(row: Mapping[str, np.ndarray], features: Features) -> None:
     """Prints each segment of a packed row."""
-    parts = {key: found for key in features if (found := drawing.row_part(row, key))}
-    keys, ids = list(parts), {key: found[1] for key, found in parts.items()}
+    parts = {key: part for key in features if (part := drawing.row_part(row, key))}
+    keys = list(parts)
+    ids = {key: part[1] for key, part in parts.items()}
     used = ", ".join(f"{k} {np.count_nonzero(ids[k])} of {len(ids[k])} tokens" for k in keys)
     print(f"A packed row: {used}")
     for segment in range(1, max(int(each.max()) for each in ids.values()) + 1):

@@ -63,16 +63,16 @@ def check_lengths(provider: Provider, lengths: trimming.Lengths | None) -> None:
 
 
 def check_outputs(pipeline: Pipeline, features: Features) -> None:
-    found = pipeline.schema.spec
+    given = pipeline.schema.spec
     for key, feature in features.items():
         maker = f"step {pipeline.makers[key]!r}" if key in pipeline.makers else "the source"
-        if key not in found:
+        if key not in given:
             if feature.required:
                 cause = f"{maker} dropped it" if key in pipeline.makers else "no step makes it"
-                hint = choices(key, found, "features after the last step")
+                hint = choices(key, given, "features after the last step")
                 raise TextmixError(f"the output feature {key!r} is missing: {cause}. {hint}")
             continue
-        spec = found[key]
+        spec = given[key]
         if not isinstance(spec, specs.TensorSpec):
             raise TextmixError(f"{key!r} must be one tensor, but {maker} gives {spec}.")
         if spec.dtype != dtype_of(feature) or spec.rank != feature.rank:

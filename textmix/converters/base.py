@@ -113,7 +113,8 @@ class FeatureConverter(abc.ABC):
         for name in needed:
             if getattr(self, name, None) is None:
                 raise TextmixError(f"{type(self).__name__} must define {name}.")
-        self._pack, self._bos_id = bool(pack), bos_id
+        self._pack = bool(pack)
+        self._bos_id = bos_id
         self._packing = pack if isinstance(pack, Packing) else None
         self._use_custom_packing_ops = use_custom_packing_ops
         self._apply_length_check = apply_length_check
@@ -163,7 +164,8 @@ class FeatureConverter(abc.ABC):
                         f"{user} needs {key!r} to be {dtype_of(expected).name} of rank "
                         f"{expected.rank}, not {spec.dtype.name} of rank {spec.rank}."
                     )
-                length, axis = expected_lengths.get(key), expected.sequence_dim
+                length = expected_lengths.get(key)
+                axis = expected.sequence_dim
                 if expected.rank and isinstance(length, int) and spec.shape[axis] != length:
                     checks[key] = axis, length
             wanted = strict or (self._apply_length_check and self._packing is None)
@@ -172,7 +174,8 @@ class FeatureConverter(abc.ABC):
         return extending.extend(ds, steps)
 
     def _convert(self, ds: tf.data.Dataset, lengths: Lengths) -> tf.data.Dataset:
-        schema, name = extending.schema_of(ds), type(self).__name__
+        schema = extending.schema_of(ds)
+        name = type(self).__name__
         features = {**self.TASK_FEATURES, **self._passthrough_features}
         aligned = [follower for key in features for follower in schema.followers(key)]
         for key in lengths.keys() - features.keys() - set(aligned):

@@ -47,7 +47,8 @@ class _LabelConverter(RowConverter):
 
     def _labelled(self, features: Row, key: str, chosen: Any = True) -> dict[str, Any]:
         """Returns the four model features of one task feature."""
-        tokens, positions = features[key], features[f"{key}_positions"]
+        tokens = features[key]
+        positions = features[f"{key}_positions"]
         weights = self._weights(features, key, (positions > 0) & chosen)
         if isinstance(weights, np.ndarray) and len(odd := weights[(weights != 0) & (weights != 1)]):
             raise TextmixError(
@@ -159,8 +160,8 @@ class PreferenceFeatureConverter(_LabelConverter):
 
     def _convert_example(self, features: Row) -> Row:
         sides = {side: self._labelled(features, side) for side in _SIDES}
-        found = {f"{side}_{name}": sides[side][name] for side in _SIDES for name in _NAMES}
-        return found | self._handed_on(features)
+        converted = {f"{side}_{name}": sides[side][name] for side in _SIDES for name in _NAMES}
+        return converted | self._handed_on(features)
 
     def get_model_feature_lengths(self, task_feature_lengths: Lengths) -> Lengths:
         sides = {side: task_feature_lengths[side] for side in _SIDES}

@@ -114,10 +114,10 @@ class PrefixLMFeatureConverter(LMFeatureConverter):
         def run(block: Block) -> Block:
             lengths = {key: columns.lengths(block[key]) for key in self._PARTS}
             total = np.sum(list(lengths.values()), axis=0)
-            found = {key: block[key] for key in kept}
-            found["targets"] = columns.join(*(block[key] for key in self._PARTS))
+            features = {key: block[key] for key in kept}
+            features["targets"] = columns.join(*(block[key] for key in self._PARTS))
             for key, width in self._widths(lengths).items():
-                found[key] = columns.rows(np.repeat(width.astype(np.int32), total), total)
+                features[key] = columns.rows(np.repeat(width.astype(np.int32), total), total)
             for name, leader in aligned.items():  # A mask leaves the other parts' loss as it is.
                 kind = spec[name].dtype.numpy
                 parts = [
@@ -126,8 +126,8 @@ class PrefixLMFeatureConverter(LMFeatureConverter):
                     else columns.rows(np.full(n.sum(), is_loss_mask(name), kind), n)
                     for key, n in lengths.items()
                 ]
-                found[name] = columns.join(*parts)
-            return block.with_features(found)
+                features[name] = columns.join(*parts)
+            return block.with_features(features)
 
         spec |= {key: schema.spec[key] for key in kept}
         return Step("join inputs and targets", Schema(spec, {**schema.roles, **roles}), run)

@@ -52,10 +52,10 @@ def parse_lengths(text: str | None) -> dict[str, int] | None:
     if text.strip().isdecimal():
         text = f"targets={text}"
     pairs = [part.partition("=") for part in text.split(",") if part.strip()]
-    found = {key.strip(): int(size) for key, _, size in pairs if size.strip().isdecimal()}
-    if len(found) < len(pairs) or not all(found) or not all(found.values()):
+    lengths = {key.strip(): int(size) for key, _, size in pairs if size.strip().isdecimal()}
+    if len(lengths) < len(pairs) or not all(lengths) or not all(lengths.values()):
         raise TextmixError(
             f"Write --sequence_length as 512 or as inputs=512,targets=114, not as {text!r}. Name "
             "each feature once, with a length of at least 1."
         )
-    return found
+    return lengths

@@ -40,19 +40,25 @@ def _pad_stage(schema: Schema, lengths: trimming.Lengths) -> PadTransform:
 
 def _padded(column: pa.Array, shape: Sequence[int | None], pad: Any) -> pa.Array:
     """Pads each dimension to its size, or with None to the longest of its example."""
-    count, levels, owners, inner = len(column), [], np.arange(len(column)), column
+    count = len(column)
+    levels = []
+    owners = np.arange(len(column))
+    inner = column
     sizes = np.empty((count, len(shape)), np.int64)
     for axis, size in enumerate(shape):
         levels.append(lengths := columns.lengths(inner))
         sizes[:, axis] = size or 0
         if size is None:
             np.maximum.at(sizes[:, axis], owners, lengths)
-        owners, inner = np.repeat(owners, lengths), columns.values(inner)
-    within, owners = np.zeros(count, np.int64), np.arange(count)
+        owners = np.repeat(owners, lengths)
+        inner = columns.values(inner)
+    within = np.zeros(count, np.int64)
+    owners = np.arange(count)
     for axis, lengths in enumerate(levels):
         within = np.repeat(within * sizes[owners, axis], lengths) + columns.positions(lengths)
         owners = np.repeat(owners, lengths)
-    flat, edges = columns.to_numpy(inner), columns.offsets_of(sizes.prod(axis=1))
+    flat = columns.to_numpy(inner)
+    edges = columns.offsets_of(sizes.prod(axis=1))
     out = np.full(edges[-1], pad, flat.dtype)
     out[edges[owners] + within] = flat
     padded = columns.from_numpy(out)
@@ -67,9 +73,11 @@ def pad_steps(schema: Schema, lengths: trimming.Lengths) -> list[Transform]:
     if not lengths:
         return []
     trim = trimming.trim_step(schema, lengths)
-    spec, shapes = dict(trim.schema.spec), {}
+    spec = dict(trim.schema.spec)
+    shapes = {}
     for key, length in trimming.with_followers(schema, lengths).items():
-        limits, known = trimming.limits_of(key, length), list(spec[key].shape)
+        limits = trimming.limits_of(key, length)
+        known = list(spec[key].shape)
         shapes[key] = [n or known[axis] for axis, n in enumerate(limits)] + known[len(limits) :]
         spec[key] = specs.dense(shapes[key], spec[key].dtype)
     pads = {key: filler(spec[key], schema.roles.get(key)) for key in shapes}
@@ -85,16 +93,16 @@ def padding_rows(schema: Schema, count: int) -> Block:
     """Returns rows that hold nothing but padding."""
 
     def rows_of(spec: Any, role: Any = None) -> pa.Array:
-        found = [
+        padded = [
             columns.from_dense(np.full(shape, filler(leaf, role), leaf.dtype.stored))
             for leaf in specs.leaves(spec)
             for shape in [(count, *(size or 0 for size in leaf.shape))]
         ]
-        return specs.assemble(spec, iter(found), count)
+        return specs.assemble(spec, iter(padded), count)
 
     features = schema.features("Batching")
-    found = {key: rows_of(spec, schema.roles.get(key)) for key, spec in features.items()}
-    return Block.of(columns.struct(found, count))
+    padded = {key: rows_of(spec, schema.roles.get(key)) for key, spec in features.items()}
+    return Block.of(columns.struct(padded, count))
 
 
 def check_fixed(schema: Schema) -> None:

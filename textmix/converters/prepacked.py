@@ -51,7 +51,8 @@ class PrePackedLMFeatureConverter(PassThroughFeatureConverter):
     def _convert_features(
         self, ds: tf.data.Dataset, task_feature_lengths: Lengths
     ) -> tf.data.Dataset:
-        name, wanted = type(self).__name__, {}
+        name = type(self).__name__
+        wanted = {}
 
         def kept(schema: Schema) -> list[Transform]:
             for key in self.BATCH_FEATURES:

@@ -68,7 +68,8 @@ class RowConverter(FeatureConverter):
 
     def _decoder(self, features: Row, chosen: Any = True) -> dict[str, Any]:
         segment_ids = features["targets_segment_ids"] if self._has_segments() else None
-        targets, pad_id = features["targets"], self._pad_id("targets")
+        targets = features["targets"]
+        pad_id = self._pad_id("targets")
         if chosen is True and isinstance(segment_ids, np.ndarray):
             chosen = columns.pooled(segment_ids.shape, segment_ids.dtype)
             np.minimum(segment_ids, 1, out=chosen)  # In one pass, and of the weights' type.
@@ -92,12 +93,14 @@ class RowConverter(FeatureConverter):
     def _lengths(self, lengths: Lengths, given: Lengths) -> dict[str, int]:
         """Returns model lengths, from the length of the encoder, of the decoder, or of both."""
         names = [*self.MODEL_FEATURES, *(self.PACKING_FEATURE_DTYPES if self.pack else ())]
-        found = {
+        model_lengths = {
             name: lengths[name.partition("_")[0]]
             for name in names
             if name.partition("_")[0] in lengths
         }
-        return found | {key: given[key] for key in self._passthrough_features if key in given}
+        return model_lengths | {
+            key: given[key] for key in self._passthrough_features if key in given
+        }
 
     def _rows(self, ds: tf.data.Dataset, lengths: Lengths) -> tf.data.Dataset:
         """Packs or pads. Padded rows get segment ids too, as lengths must decide the weights."""
@@ -130,11 +133,11 @@ class RowConverter(FeatureConverter):
             arrays = as_arrays(given := block.features)
             # A renamed feature keeps its column, which a loader can then hand over with no copy.
             unchanged = {id(arrays[key]): given[key] for key in fixed}
-            found = dict(self._convert_example(arrays))
+            converted = dict(self._convert_example(arrays))
             for key in made:
-                column = unchanged.pop(id(found[key]), None)
-                found[key] = columns.from_dense(found[key]) if column is None else column
-            return block.with_features(found)
+                column = unchanged.pop(id(converted[key]), None)
+                converted[key] = columns.from_dense(converted[key]) if column is None else column
+            return block.with_features(converted)
 
         sample = self._convert_example(as_arrays(columns.fields(specs.empty(schema.spec))))
         made = {
@@ -149,7 +152,8 @@ class RowConverter(FeatureConverter):
         self, ds: tf.data.Dataset, task_feature_lengths: Lengths
     ) -> tf.data.Dataset:
         rows = self._rows(ds, task_feature_lengths)
-        roles, converted = extending.schema_of(rows).roles, self._converted(rows)
+        roles = extending.schema_of(rows).roles
+        converted = self._converted(rows)
         # The default of 0 is no BOS, unless the vocabulary says so. Neither is a pad id.
         targets = roles.get("targets", PaddingSpec())
         is_padding = self.bos_id == 0 or (targets.strips and self.bos_id == targets.pad_id)
@@ -160,10 +164,10 @@ class RowConverter(FeatureConverter):
         def steps(schema: Schema) -> list[Step]:
             is_split = self._packing and splits(self._packing)
             is_ours = not overrides(self, "_convert_example")
-            found = shifting.continue_steps(schema, self.bos_id, is_ours) if is_split else []
+            bos_steps = shifting.continue_steps(schema, self.bos_id, is_ours) if is_split else []
             if is_bos:
                 has_our_rows = is_ours and not overrides(self, "_pack_or_pad")
-                found += shifting.single_bos_steps(schema, self.bos_id, fixed, has_our_rows)
-            return found
+                bos_steps += shifting.single_bos_steps(schema, self.bos_id, fixed, has_our_rows)
+            return bos_steps
 
         return extending.extend(converted, steps)

@@ -34,7 +34,8 @@ def check_bos(bos_id: Any) -> None:
 def _shifted(values: Any, first: int) -> Any:
     if isinstance(values, np.ndarray):
         out = np.empty_like(values)
-        out[:, 0], out[:, 1:] = first, values[:, :-1]
+        out[:, 0] = first
+        out[:, 1:] = values[:, :-1]
         return out
     start = tf.fill(tf.concat([[1], tf.shape(values)[1:]], 0), tf.cast(first, values.dtype))
     return tf.ensure_shape(tf.concat([start, values], 0)[:-1], values.shape)
@@ -44,12 +45,16 @@ def _shifted(values: Any, first: int) -> Any:
 def _shift_segments(
     targets: np.ndarray, segment_ids: np.ndarray, firsts: np.ndarray, out: np.ndarray
 ) -> None:
-    pad_id, bos_id = firsts[0], firsts[1]
+    pad_id = firsts[0]
+    bos_id = firsts[1]
     for row in range(len(out)):
-        ids, tokens, inputs = segment_ids[row], targets[row], out[row]
+        ids = segment_ids[row]
+        tokens = targets[row]
+        inputs = out[row]
         inputs[0] = bos_id if ids[0] > 0 else pad_id
         for at in range(len(ids) - 1):
-            first, before = bos_id if ids[at + 1] > 0 else pad_id, tokens[at]
+            first = bos_id if ids[at + 1] > 0 else pad_id
+            before = tokens[at]
             inputs[at + 1] = before if ids[at + 1] == ids[at] else first
 
 
@@ -77,7 +82,8 @@ def decoder_inputs(targets: Any, segment_ids: Any, bos_id: int, pad_id: int = 0)
         if inputs.size:
             _shift_segments(targets, segment_ids, firsts, inputs)
         return inputs
-    inputs, starts = _shifted(targets, bos_id), segment_ids != _shifted(segment_ids, -1)
+    inputs = _shifted(targets, bos_id)
+    starts = segment_ids != _shifted(segment_ids, -1)
     shape = [-1] + [1] * (targets.shape.rank - 1)
     firsts = tf.cast(tf.where(segment_ids > 0, bos_id, pad_id), targets.dtype)
     return tf.where(tf.reshape(starts, shape), tf.reshape(firsts, shape), inputs)
@@ -117,7 +123,8 @@ def single_bos_steps(
     The features in `fixed` have no value for each target, and stay as they are. `is_ours` says that
     no subclass had a hand in the rows.
     """
-    tokens, spec = ("decoder_target_tokens", "decoder_input_tokens"), schema.features("A converter")
+    tokens = ("decoder_target_tokens", "decoder_input_tokens")
+    spec = schema.features("A converter")
     if not all(specs.is_fixed(spec.get(key)) and spec[key].rank == 1 for key in tokens):
         return []
     shape = spec[tokens[0]].shape

@@ -159,7 +159,8 @@ class Block:
 
     def split(self, at: int) -> tuple["Block", "Block"]:
         """Returns the examples before an index, and the rest."""
-        (early, late), (first, last) = _split(self.tally, at), _split(self.continued, at)
+        early, late = _split(self.tally, at)
+        first, last = _split(self.continued, at)
         return (
             Block(self.data.slice(0, at), self.meta[:at], early, first),
             Block(self.data.slice(at), self.meta[at:], late, last),
@@ -211,7 +212,8 @@ def concatenate(blocks: Sequence[Block], order: np.ndarray | None = None) -> Blo
     filled = [block for block in blocks if len(block)] or blocks[:1]
     if len(filled) == 1:
         return concatenate([Block(filled[0].data, filled[0].meta, tally, continued)], order)
-    parts, meta = [block.data for block in filled], np.concatenate([b.meta for b in filled])
+    parts = [block.data for block in filled]
+    meta = np.concatenate([b.meta for b in filled])
     if order is None:
         return Block(pa.concat_arrays(parts), meta, tally, continued)
     slots = np.empty_like(order)

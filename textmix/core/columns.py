@@ -41,7 +41,8 @@ def from_numpy(values: np.ndarray) -> pa.Array:
 
 
 def _lists(edges: np.ndarray, flat: pa.Array) -> pa.Array:
-    buffers, kind = [None, pa.py_buffer(edges)], pa.large_list(flat.type)
+    buffers = [None, pa.py_buffer(edges)]
+    kind = pa.large_list(flat.type)
     return pa.Array.from_buffers(kind, len(edges) - 1, buffers, 0, children=[flat])
 
 
@@ -122,7 +123,8 @@ def stacked(parts: Sequence[np.ndarray]) -> np.ndarray:
     NumPy gives up the interpreter lock for each part, and winning it back takes longer than
     copying a few rows.
     """
-    dtype, shape = parts[0].dtype, parts[0].shape[1:]
+    dtype = parts[0].dtype
+    shape = parts[0].shape[1:]
     alike = all(p.dtype == dtype and p.shape[1:] == shape and p.flags.c_contiguous for p in parts)
     if not (alike and dtype.kind in "biuf" and parts[0].size):
         return np.concatenate(parts)
@@ -152,7 +154,8 @@ def _copy(
     source: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray, targets: np.ndarray
 ) -> None:
     for piece in range(len(sizes)):
-        start, target = np.uint64(starts[piece]), np.uint64(targets[piece])
+        start = np.uint64(starts[piece])
+        target = np.uint64(targets[piece])
         for step in range(np.uint64(sizes[piece])):  # Unsigned indices let the loop vectorize.
             out[target + step] = source[start + step]
 
@@ -180,7 +183,8 @@ def runs(flat: pa.Array, starts: np.ndarray, sizes: np.ndarray) -> pa.Array:
     """Returns the list column whose rows are these runs of the flat values."""
     if not pa.types.is_primitive(flat.type):
         return rows(flat.take(np.repeat(starts, sizes) + positions(sizes)), sizes)
-    source, edges = to_numpy(flat), offsets_of(sizes)
+    source = to_numpy(flat)
+    edges = offsets_of(sizes)
     out = np.empty(edges[-1], source.dtype)
     copy(source, starts, sizes, out, edges[:-1])
     return _lists(edges, from_numpy(out))
@@ -263,7 +267,8 @@ def join(*parts: pa.Array) -> pa.Array:
     sizes = [lengths(part) for part in parts]
     edges = offsets_of(np.sum(sizes, axis=0))
     flats = [to_numpy(values(part)) for part in parts]
-    out, targets = np.empty(edges[-1], flats[0].dtype), edges[:-1]
+    out = np.empty(edges[-1], flats[0].dtype)
+    targets = edges[:-1]
     for flat, size in zip(flats, sizes, strict=True):
         copy(flat.astype(out.dtype, copy=False), offsets_of(size)[:-1], size, out, targets)
         targets = targets + size
@@ -300,5 +305,6 @@ def sizes(column: pa.Array) -> np.ndarray:
     """Returns how many values each row holds, over all its dimensions."""
     edges = np.arange(len(column) + 1)
     while pa.types.is_large_list(column.type):
-        edges, column = offsets(column)[edges], column.values
+        edges = offsets(column)[edges]
+        column = column.values
     return np.diff(edges)

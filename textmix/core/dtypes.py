@@ -65,10 +65,10 @@ def as_dtype(value: Any) -> DType:
     if isinstance(value, str) and value in _STORED_AS:
         return _named(value)
     try:
-        found = np.dtype(value)
+        numpy_type = np.dtype(value)
     except TypeError:
         raise TextmixError(f"{value!r} is no dtype. Give one such as np.int32.") from None
-    return _named("string" if found.kind in "OSU" else found.name)
+    return _named("string" if numpy_type.kind in "OSU" else numpy_type.name)
 
 
 string, boolean, int32, int64, float32 = map(

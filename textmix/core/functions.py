@@ -50,7 +50,8 @@ def is_defined_in(value: Any, package: str) -> bool:
     """
     value = getattr(value, "__func__", value)
     if inspect.isclass(value):
-        module, home = value.__module__, sys.modules.get(value.__module__)
+        module = value.__module__
+        home = sys.modules.get(value.__module__)
         genuine = value.__name__ not in getattr(home, "__dict__", ()) or (
             getattr(home, value.__name__) is value
         )

@@ -85,7 +85,7 @@ def paths(spec: Any, under: Iterable[str | Path] = EVERY_FIELD) -> frozenset[Pat
     def walk(part: Any, path: Path) -> list[Path]:
         if not isinstance(part, Mapping):
             return [path]
-        return [found for key in part for found in walk(part[key], (*path, key))]
+        return [leaf_path for key in part for leaf_path in walk(part[key], (*path, key))]
 
     starts = list(map(_as_path, under))
     return frozenset(p for p in walk(spec, ()) if any(p[: len(s)] == s for s in starts))

@@ -24,7 +24,9 @@ class Recorder:
     def __init__(
         self, schema: Schema, transforms: Sequence[Transform] = (), sampler: Sampler | None = None
     ):
-        self.schema, self.transforms, self.sampler = schema, tuple(transforms), sampler
+        self.schema = schema
+        self.transforms = tuple(transforms)
+        self.sampler = sampler
 
     def then(self, *transforms: Transform) -> Self:
         return type(self)(transforms[-1].schema, (*self.transforms, *transforms), self.sampler)

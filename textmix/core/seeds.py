@@ -78,7 +78,8 @@ def one_epoch(salt: int) -> Iterator[_Scope]:
 
 def next_seed() -> int:
     """Returns the seed for a random step that is being made."""
-    scope, epoch = _SCOPE.get(), _EPOCH.get()
+    scope = _SCOPE.get()
+    epoch = _EPOCH.get()
     for each in filter(None, (scope, epoch)):
         each.used += 1
     if scope is None:

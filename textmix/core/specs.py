@@ -120,29 +120,31 @@ def parts(spec: Spec) -> dict[str, Spec] | None:
 
 
 def leaves(spec: Spec) -> list[TensorSpec]:
-    if (found := parts(spec)) is None:
+    if (inner := parts(spec)) is None:
         return [spec]
-    return [leaf for part in found.values() for leaf in leaves(part)]
+    return [leaf for part in inner.values() for leaf in leaves(part)]
 
 
 def leaf_columns(spec: Spec, column: pa.Array) -> list[pa.Array]:
-    if (found := parts(spec)) is None:
+    if (inner := parts(spec)) is None:
         return [column]
-    return [leaf for key, part in found.items() for leaf in leaf_columns(part, column.field(key))]
+    return [leaf for key, part in inner.items() for leaf in leaf_columns(part, column.field(key))]
 
 
-def assemble(spec: Spec, found: Iterator[pa.Array], size: int) -> pa.Array:
+def assemble(spec: Spec, remaining: Iterator[pa.Array], size: int) -> pa.Array:
     """Puts the columns of a spec's leaves together. The inverse of `leaf_columns`."""
     if (inner := parts(spec)) is None:
-        return next(found)
-    return columns.struct({key: assemble(part, found, size) for key, part in inner.items()}, size)
+        return next(remaining)
+    return columns.struct(
+        {key: assemble(part, remaining, size) for key, part in inner.items()}, size
+    )
 
 
-def nested(spec: Spec, found: Iterator[Any]) -> Any:
+def nested(spec: Spec, remaining: Iterator[Any]) -> Any:
     """Returns the dicts and tuples of a spec, with the next value in place of each tensor."""
     if isinstance(spec, TensorSpec):
-        return next(found)
-    built = [nested(part, found) for part in children(spec).values()]
+        return next(remaining)
+    built = [nested(part, remaining) for part in children(spec).values()]
     if isinstance(spec, Mapping):
         by_key = dict(zip(sorted(spec), built, strict=True))
         return {key: by_key[key] for key in spec}
@@ -178,21 +180,23 @@ def to_json(spec: Spec) -> Any:
     if spec is None:
         return {"kind": "none"}
     shape = None if spec.rank is None else list(spec.shape)
-    found = {"kind": spec.kind, "dtype": spec.dtype.name, "shape": shape}
+    described = {"kind": spec.kind, "dtype": spec.dtype.name, "shape": shape}
     if spec.kind == "ragged":
-        found |= {"ragged_rank": spec.ragged_rank, "splits_dtype": spec.splits_dtype.name}
-    return found
+        described |= {"ragged_rank": spec.ragged_rank, "splits_dtype": spec.splits_dtype.name}
+    return described
 
 
-def from_json(found: Any) -> Spec:
-    match found["kind"]:
+def from_json(described: Any) -> Spec:
+    match described["kind"]:
         case "dict":
-            return {key: from_json(part) for key, part in found["parts"].items()}
+            return {key: from_json(part) for key, part in described["parts"].items()}
         case "tuple":
-            return tuple(map(from_json, found["parts"]))
+            return tuple(map(from_json, described["parts"]))
         case "none":
             return None
         case "ragged":
-            extra = found["ragged_rank"], found["splits_dtype"]
-            return ragged(found["shape"], found["dtype"], *extra)
-    return (sparse if found["kind"] == "sparse" else dense)(found["shape"], found["dtype"])
+            extra = described["ragged_rank"], described["splits_dtype"]
+            return ragged(described["shape"], described["dtype"], *extra)
+    return (sparse if described["kind"] == "sparse" else dense)(
+        described["shape"], described["dtype"]
+    )

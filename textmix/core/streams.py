@@ -109,15 +109,16 @@ class Cursor:
 
     def fitting(self, count: int, max_bytes: int, max_blocks: float = math.inf) -> int:
         """Returns how many of the next `count` examples it takes to reach a size."""
-        found = 0
+        taken = 0
         for number, block in enumerate(self.ahead(), 1):
-            data = block.data.slice(0, count - found)
+            data = block.data.slice(0, count - taken)
             if (weight := columns.weight(data)) >= max_bytes:
-                return found + 1 + int(np.searchsorted(np.cumsum(columns.weights(data)), max_bytes))
-            found, max_bytes = found + len(data), max_bytes - weight
-            if found == count or (found and number >= max_blocks):
+                return taken + 1 + int(np.searchsorted(np.cumsum(columns.weights(data)), max_bytes))
+            taken += len(data)
+            max_bytes -= weight
+            if taken == count or (taken and number >= max_blocks):
                 break
-        return found
+        return taken
 
     def parts(self, count: int) -> list[Block]:
         """Consumes up to `count` examples, and returns them in pieces."""
@@ -168,7 +169,8 @@ def resized(
 
     def stream(state: State) -> Stream:
         within, size = state or (None, min(_FIRST_ROWS, block_rows(share) // 8 + 1))
-        cursor, most = Cursor(opener, within), min(block_rows(share), max_rows)
+        cursor = Cursor(opener, within)
+        most = min(block_rows(share), max_rows)
         size = min(most, size)
         while count := cursor.fitting(size, max(1, BLOCK_BYTES * size // BLOCK_ROWS), max_joined):
             size = min(most, size + size // 2 + 1)

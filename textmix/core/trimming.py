@@ -27,7 +27,7 @@ def limits_of(key: str, length: Length) -> list[int | None]:
 
 def with_followers(schema: Schema, lengths: Lengths) -> dict[str, Any]:
     """Returns the lengths, with that of each aligned feature taken from the one it follows."""
-    found = dict(lengths)
+    all_lengths = dict(lengths)
     for key, length in lengths.items():
         for follower in schema.followers(key):
             if lengths.get(follower, length) != length:
@@ -35,8 +35,8 @@ def with_followers(schema: Schema, lengths: Lengths) -> dict[str, Any]:
                     f"{follower!r} is aligned with {key!r}, so its length must be {length}, not "
                     f"{lengths[follower]}. It needs no length of its own."
                 )
-            found[follower] = length
-    return found
+            all_lengths[follower] = length
+    return all_lengths
 
 
 def leaders(schema: Schema, keys: Sequence[str] | Lengths) -> list[str]:
@@ -47,7 +47,8 @@ def leaders(schema: Schema, keys: Sequence[str] | Lengths) -> list[str]:
 
 def check_aligned(block: Block, schema: Schema, key: str) -> None:
     for follower in schema.followers(key):
-        own, other = columns.lengths(block[follower]), columns.lengths(block[key])
+        own = columns.lengths(block[follower])
+        other = columns.lengths(block[key])
         if len(wrong := np.flatnonzero(own != other)):
             raise TextmixError(
                 f"{follower!r} has {own[wrong[0]]} values, but {key!r}, with which it is aligned, "
@@ -94,7 +95,8 @@ def trim_step(
       from_left: Whether to keep the end, not the start.
     """
     limits = {key: limits_of(key, size) for key, size in with_followers(schema, lengths).items()}
-    spec, first = schema.features("trim"), leaders(schema, limits)
+    spec = schema.features("trim")
+    first = leaders(schema, limits)
     for key, sizes in limits.items():
         sizes[-1] = sizes[-1] and sizes[-1] - reserve
         shape = list(sequence_spec(schema, key, "trim", len(sizes)).shape)

@@ -114,7 +114,8 @@ class Evaluator:
                     f"Task {task.name!r} has no example in the split {eval_split!r}. Check its "
                     "source and filters."
                 )
-            self._task_datasets[task.name], self._counts[task.name] = dataset, count
+            self._task_datasets[task.name] = dataset
+            self._counts[task.name] = count
             longest |= {key: max(size, longest.get(key, 0)) for key, size in lengths.items()}
 
         self._model_datasets: dict[str, tf.data.Dataset] = {}

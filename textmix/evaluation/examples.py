@@ -44,7 +44,8 @@ def measure(
     def lengths(example: dict[str, Any]) -> tf.Tensor:
         return tf.stack([1, *(_length(example[key], axis) for key, axis in axes.items())])
 
-    count, longest = 0, dict.fromkeys(axes, 1)
+    count = 0
+    longest = dict.fromkeys(axes, 1)
     full: collections.Counter[str] = collections.Counter()
     for block in dataset.map(lengths).batch(4096).as_numpy_iterator():
         count += len(block)

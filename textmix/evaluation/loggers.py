@@ -143,7 +143,8 @@ class JSONLogger(Logger):
             raise TextmixError(
                 f"Task {task_name!r}: a metric named 'step' hides the step. Rename it."
             )
-        prefix, step = _task_path(self.output_dir, task_name), _step(step)
+        prefix = _task_path(self.output_dir, task_name)
+        step = _step(step)
         plain = {name: _plain(metric) for name, metric in metrics.items()}
         skipped = {name for name, value in plain.items() if value is None}
         line = {"step": step} | {name: plain[name] for name in plain if name not in skipped}

@@ -19,7 +19,8 @@ def in_example_order(returned: Any, count: int) -> Any:
         pairs = iter(returned)
     except TypeError:
         raise _not_pairs(returned) from None
-    indices, outputs = [], []
+    indices = []
+    outputs = []
     for pair in pairs:
         try:
             index, output = pair
@@ -51,10 +52,10 @@ def as_arrays(outputs: Any) -> Any:
         return np.fromiter(outputs, object, len(outputs))
 
 
-def _not_pairs(found: Any) -> TextmixError:
+def _not_pairs(output: Any) -> TextmixError:
     return TextmixError(
         f"the model must return (index, output) pairs with whole numbers as indices, not "
-        f"{found!r:.80}. Each element of its data set is (index, features)."
+        f"{output!r:.80}. Each element of its data set is (index, features)."
     )
 
 
@@ -65,9 +66,11 @@ def _check_indices(indices: list[int], count: int) -> None:
         "repeated": sorted(index for index, times in seen.items() if times > 1),
         "unknown": sorted(index for index in seen if not 0 <= index < count),
     }
-    found = [f"{len(wrong)} {name}, such as {wrong[:5]}" for name, wrong in faults.items() if wrong]
-    if found:
+    complaints = [
+        f"{len(wrong)} {name}, such as {wrong[:5]}" for name, wrong in faults.items() if wrong
+    ]
+    if complaints:
         raise TextmixError(
             f"the model must return each index from 0 to {count - 1} once, but there are "
-            f"{'; '.join(found)}. Join the results of all shards, and leave out padding rows."
+            f"{'; '.join(complaints)}. Join the results of all shards, and leave out padding rows."
         )

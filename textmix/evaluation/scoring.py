@@ -54,7 +54,8 @@ def score_task(
         for function in functions:
             report.add(function(targets=list(report.targets), **arguments))
     for metric in task.metric_objs:
-        examples, features = tfds.as_numpy(dataset), task.output_features
+        examples = tfds.as_numpy(dataset)
+        features = task.output_features
         output = as_arrays(outputs[metric.model_output_type])
         filled = metric.from_model_output(examples, output, features, target_field)
         if isinstance(filled, CollectingMetric):

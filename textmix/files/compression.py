@@ -29,17 +29,22 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 def unpacked(packed: Iterable[bytes], compression: str, size: int) -> Iterator[bytes]:
     """Yields the content, `size` bytes at a time. Zero bytes after a stream are padding."""
     stream: Any = None
-    is_first, held, room = True, [], size
+    is_first = True
+    held = []
+    room = size
     for data in (part[at : at + _FED_BYTES] for part in packed for at in _starts(part)):
         while stream or (data := data if is_first else data.lstrip(b"\0")):
-            stream, is_first = stream or _DECOMPRESSORS[compression](), False
+            stream = stream or _DECOMPRESSORS[compression]()
+            is_first = False
             held.append(stream.decompress(data, room))
             wants_input = (room := room - len(held[-1])) > 0
             if not room:
                 yield b"".join(held)
-                held, room = [], size
+                held = []
+                room = size
             if stream.eof:
-                stream, data = None, stream.unused_data
+                data = stream.unused_data
+                stream = None
             elif wants_input:
                 break
             else:

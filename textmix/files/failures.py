@@ -20,7 +20,8 @@ T = TypeVar("T")
 _RETRY_VARIABLE = "TEXTMIX_RETRY_SECONDS"
 _RETRY_SECONDS = 600.0
 _UNREACHED_RETRY_SECONDS = 10.0  # A server that has never answered is more likely a wrong address.
-_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.1, 15.0
+_FIRST_WAIT_SECONDS = 0.1
+_LONGEST_WAIT_SECONDS = 15.0
 _PASSING_ERRNOS = {  # Network disks give these too.
     *(errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ESTALE),
     *(errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH, errno.ENOTCONN),
@@ -80,7 +81,8 @@ def http_status(error: BaseException) -> int | None:
 def _cause(error: BaseException) -> _Cause:
     # The innermost error comes first, because fsspec wraps failures in FileNotFoundError.
     classes = {kind.__name__ for each in _chain(error) for kind in type(each).__mro__}
-    status, innermost = http_status(error), [*_chain(error)][-1]
+    status = http_status(error)
+    innermost = [*_chain(error)][-1]
     if classes & _LASTING_CLASSES:
         return _Cause.OTHER
     if classes & _UNREACHED_CLASSES:
@@ -101,8 +103,8 @@ def _cause(error: BaseException) -> _Cause:
 
 
 def _server(path: str) -> str:
-    found = re.search(r"\w+://[^/]*", path.rpartition("::")[2])
-    return found[0] if found else ""
+    server = re.search(r"\w+://[^/]*", path.rpartition("::")[2])
+    return server[0] if server else ""
 
 
 def _retry_seconds(error: BaseException, path: str) -> float:
@@ -133,7 +135,8 @@ def _detail(error: BaseException) -> str:
 
 
 def _explained(error: Exception, action: str, path: str, seconds: float) -> StorageError:
-    start, cause = f"Cannot {action} {path}:", _cause(error)
+    start = f"Cannot {action} {path}:"
+    cause = _cause(error)
     if cause is _Cause.MISSING:
         return MissingFileError(f"{start} No such file.")
     if cause is _Cause.DENIED:
@@ -188,15 +191,15 @@ def retried(action: str, path: PathLike, request: Callable[[], T]) -> T:
     path = os.fspath(path)
     try:
         try:
-            found = request()
+            response = request()
         except Exception as error:
             if _delays_exit() or not _retry_seconds(error, path):
                 raise
-            found = _again(action, path, request, error)
+            response = _again(action, path, request, error)
     except TextmixError:
         raise
     except Exception as error:
         raise _explained(error, action, path, _retry_seconds(error, path)) from error
     if "://" in path:
         _reached.add(_server(path))
-    return found
+    return response

@@ -89,10 +89,10 @@ class _Glob:
             return [_child(folder, part) for folder in folders]
         if part != "**":
             return [inner for inner, entry in self._matches(folders, part) if entry.is_folder]
-        found = list(folders)
+        all_folders = list(folders)
         while folders := self._folders(folders, "*"):
-            found += folders
-        return list(dict.fromkeys(found))
+            all_folders += folders
+        return list(dict.fromkeys(all_folders))
 
     def _listed_file(self, inner: str) -> File | None:
         """Describes a name that a folder listed. A file may have been removed since then."""
@@ -111,14 +111,15 @@ class _Glob:
         root = literal[: literal.rfind("/") + 1]
         *parts, last = pattern[len(root) :].split("/")
         if last == "**":
-            parts, last = [*parts, "**"], "*"
+            parts = [*parts, "**"]
+            last = "*"
         folders = functools.reduce(self._folders, parts, [root.rstrip("/") or root])
         if not glob.has_magic(last):
             named = [_child(folder, last) for folder in folders]
             return self._in_parallel(functools.partial(_file_or_none, self._store), named)
-        found = [pair for pair in self._matches(folders, last) if not pair[1].is_folder]
-        unknown = [inner for inner, entry in found if entry.file is None]
-        return [entry.file for _, entry in found] + self._in_parallel(self._listed_file, unknown)
+        matches = [pair for pair in self._matches(folders, last) if not pair[1].is_folder]
+        unknown = [inner for inner, entry in matches if entry.file is None]
+        return [entry.file for _, entry in matches] + self._in_parallel(self._listed_file, unknown)
 
 
 def match(pattern: PathLike) -> list[File]:
@@ -133,10 +134,10 @@ def match(pattern: PathLike) -> list[File]:
             return [file]
     except AccessDeniedError as error:  # Some stores answer so for any name that they lack.
         refusal = error
-    found = list(filter(None, _Glob(store).files())) if glob.has_magic(store.inner) else []
-    if refusal and not found:
+    matches = list(filter(None, _Glob(store).files())) if glob.has_magic(store.inner) else []
+    if refusal and not matches:
         raise refusal
-    return sorted(found, key=lambda file: file.path)
+    return sorted(matches, key=lambda file: file.path)
 
 
 def names_in(folder: PathLike, prefix: str) -> list[str]:
@@ -155,7 +156,7 @@ def _match_each(patterns: list[str]) -> list[list[File]]:
 def list_files(file_patterns: Patterns) -> list[str]:
     """Returns the sorted matches of one glob or several. `name@2` is not expanded."""
     matches = _match_each(paths.as_patterns(file_patterns))
-    return sorted({file.path for found in matches for file in found})
+    return sorted({file.path for matched in matches for file in matched})
 
 
 @contextlib.contextmanager
@@ -173,7 +174,8 @@ def pinned(listed: Listed) -> Iterator[None]:
 
 def require(patterns: Patterns) -> list[File]:
     """Returns each matching file once, in the patterns' order. Every pattern must match."""
-    listed, key = _PINNED.get({}), tuple(paths.as_patterns(patterns))
+    listed = _PINNED.get({})
+    key = tuple(paths.as_patterns(patterns))
     if key not in listed:
         listed[key] = _required(list(key))
     return listed[key]
@@ -186,7 +188,7 @@ def _required(patterns: list[str]) -> list[File]:
         folder, name = os.path.split(path)
         return os.path.realpath(path) if os.path.islink(path) else _child(real_folder(folder), name)
 
-    found: dict[str, File] = {}
+    by_real_path: dict[str, File] = {}
     for pattern, matches in zip(patterns, _match_each(patterns), strict=True):
         if not matches:
             raise TextmixError(
@@ -194,7 +196,7 @@ def _required(patterns: list[str]) -> list[File]:
             )
         remote = paths.is_remote(pattern)
         for file in matches:
-            found.setdefault(file.path if remote else real_path(file.path), file)
-    if not found:
+            by_real_path.setdefault(file.path if remote else real_path(file.path), file)
+    if not by_real_path:
         raise TextmixError("The list of files is empty. Give at least one path or pattern.")
-    return list(found.values())
+    return list(by_real_path.values())

@@ -47,7 +47,8 @@ class RangeFile(io.RawIOBase):
     """A file object that opens its file anew for each read."""
 
     def __init__(self, file: files.File):
-        self._file, self._position = file, 0
+        self._file = file
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -149,7 +150,8 @@ class Storage:
     ) -> Iterator[bytes]:
         """Yields the unpacked bytes, a piece or `size` at a time. Only plain files take a range."""
         pieces = _REMOTE_PIECES if files.is_remote(file.path) else 1
-        fetch, size = size or self.buffer_size or PIECE_BYTES * pieces, size or PIECE_BYTES
+        fetch = size or self.buffer_size or PIECE_BYTES * pieces
+        size = size or PIECE_BYTES
         if name := self.compression(file):
             yield from _unpacked(file, name, fetch, size)
             return

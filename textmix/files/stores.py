@@ -26,7 +26,8 @@ R = TypeVar("R")
 
 _MAX_REQUESTS = 32
 _MAX_SKIPPED_BYTES = 64 << 20  # From a server without ranges, each read downloads all before it.
-_CONNECT_SECONDS, _SILENCE_SECONDS = 30, 60
+_CONNECT_SECONDS = 30
+_SILENCE_SECONDS = 60
 # The keys under which stores report a version. Caches hold digests of the first group's values.
 _VERSION_KEYS = ("mtime", "ETag", "generation", "LastModified", "created")
 _RARER_VERSION_KEYS = ("Last-Modified", "etag", "last_modified", "blob_id", "CRC", "modify")
@@ -86,21 +87,21 @@ class Disk:
     def describe(self, inner: str) -> File | None:
         """Returns a file as it is now, or None for a folder or a device."""
         try:
-            found = os.stat(inner)
+            status = os.stat(inner)
         except OSError as error:
             if error.errno == errno.ELOOP:
                 return None
             raise
-        if not stat.S_ISREG(found.st_mode):
+        if not stat.S_ISREG(status.st_mode):
             return None
-        version = str([found.st_mtime, getattr(found, "st_birthtime", found.st_ctime)])
-        tag = found.st_mtime_ns, found.st_ctime_ns, found.st_ino
-        return File(inner, found.st_size, version, tag)
+        version = str([status.st_mtime, getattr(status, "st_birthtime", status.st_ctime)])
+        tag = status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+        return File(inner, status.st_size, version, tag)
 
     def entries(self, inner: str) -> list[Entry]:
         try:
-            with os.scandir(inner) as found:
-                return [Entry(entry.name, _is_folder(entry)) for entry in found]
+            with os.scandir(inner) as scanned:
+                return [Entry(entry.name, _is_folder(entry)) for entry in scanned]
         except PermissionError:
             if os.path.basename(inner) == "lost+found":  # The top folder of a disk has one.
                 return []
@@ -195,14 +196,15 @@ class Remote:
         return self._file(inner, info)
 
     def entries(self, inner: str) -> list[Entry]:
-        prefix, found = inner.strip("/") + "/" if inner.strip("/") else "", []
+        prefix = inner.strip("/") + "/" if inner.strip("/") else ""
+        entries = []
         for info in self._infos_in(inner):
             whole = info["name"].strip("/")
             # A store may also list the folder's own marker, and a web page has other links.
             if whole.startswith(prefix) and (name := whole[len(prefix) :]) and "/" not in name:
                 is_folder = info["type"] == "directory"
-                found.append(Entry(name, is_folder, self._file(info["name"], info)))
-        return found
+                entries.append(Entry(name, is_folder, self._file(info["name"], info)))
+        return entries
 
     def names(self, prefix: str) -> list[str]:
         return [entry.name for entry in self.entries(self.inner) if entry.name.startswith(prefix)]
@@ -248,9 +250,11 @@ class _OverHttp(Remote):
     def read(self, start: int, stop: int | None, listed: File | None) -> bytes:
         async def body(headers: Mapping[str, str], stream: Any) -> bytes:
             length = headers.get("Content-Length")
-            first, size = 0, int(length) if length else None
+            first = 0
+            size = int(length) if length else None
             if given := re.match(r"bytes (\d+)-\d+/(\d+)?", headers.get("Content-Range") or ""):
-                first, size = int(given[1]), int(given[2]) if given[2] else None
+                first = int(given[1])
+                size = int(given[2]) if given[2] else None
             _check_version(listed, size, _tag(headers))
             if not 0 <= start - first <= _MAX_SKIPPED_BYTES:
                 raise StorageError(
@@ -273,7 +277,8 @@ class _OverHttp(Remote):
 
 async def _take(stream: Any, start: int, stop: int | None, size: int | None) -> bytes:
     """Returns a range of a reply's body. It must be whole if the file's size is known."""
-    parts, position = [], 0
+    parts = []
+    position = 0
     while stop is None or position < stop:
         if not (part := await stream.read(1 << 20)):
             if size is not None:

@@ -26,7 +26,9 @@ def source_of(code: types.CodeType, filename: str) -> str:
             ][-1]
         else:
             node = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
-            node.name, node.decorator_list, node.returns = "f", [], None
+            node.name = "f"
+            node.decorator_list = []
+            node.returns = None
             if ast.get_docstring(node) is not None:
                 node.body = node.body[1:] or [ast.Pass()]
         return ast.unparse(node)
@@ -84,12 +86,13 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 @functools.lru_cache(maxsize=4096)
 def imports_in(code: types.CodeType, package: str | None) -> list[str]:
     """Returns the modules that a function may import as it runs."""
-    steps, found = list(_instructions(code)), []
+    steps = list(_instructions(code))
+    modules = []
     for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname == "IMPORT_NAME" and (package or not level.argval):
             name = importlib.util.resolve_name("." * level.argval + step.argval, package)
-            found += [name, *(f"{name}.{member}" for member in members.argval or ())]
-    return found
+            modules += [name, *(f"{name}.{member}" for member in members.argval or ())]
+    return modules
 
 
 @functools.lru_cache(maxsize=4096)

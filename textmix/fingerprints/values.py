@@ -76,8 +76,8 @@ def _is_installed(package: str) -> bool:
     except (ImportError, ValueError):  # A script, or a module that was made in memory.
         return False
     places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-    found = any(place.startswith(_INSTALLED) for place in places if place)
-    return found or package in sys.stdlib_module_names or package == "textmix"
+    is_installed = any(place.startswith(_INSTALLED) for place in places if place)
+    return is_installed or package in sys.stdlib_module_names or package == "textmix"
 
 
 class _Walk:
@@ -98,10 +98,10 @@ class _Walk:
             return "..."
         if id(value) not in self._done:
             self._inside.append(id(value))
-            found = repr(self._describe(value, given)).encode()
+            description = repr(self._describe(value, given)).encode()
             if self._rules > 1 and (more := self._further_parts(value)):
-                found += self.describe(more).encode()
-            self._done[self._inside.pop()] = value, hashlib.sha256(found).hexdigest()
+                description += self.describe(more).encode()
+            self._done[self._inside.pop()] = value, hashlib.sha256(description).hexdigest()
         return self._done[id(value)][1]
 
     def _further_parts(self, value: Any) -> list[Any]:
@@ -152,8 +152,8 @@ class _Walk:
             return str(value)
         if isinstance(value, np.ndarray | np.generic):
             return _array(value)
-        if "tensorflow" in sys.modules and (found := self._tensorflow(value)) is not None:
-            return found
+        if "tensorflow" in sys.modules and (description := self._tensorflow(value)) is not None:
+            return description
         if isinstance(value, flags.FlagHolder):
             return self.describe(value._flagvalues[value.name].value)
         if isinstance(value, _RECORDS):
@@ -229,11 +229,12 @@ class _Walk:
             return value
         if self._is_library(value.__name__) and value is not flags:
             return value
-        found = sorted(names & vars(value).keys())
-        return {name: self._used(vars(value)[name], names, (*within, value)) for name in found}
+        used_names = sorted(names & vars(value).keys())
+        return {name: self._used(vars(value)[name], names, (*within, value)) for name in used_names}
 
     def _function(self, function: Any, given: bool) -> Any:
-        body, scope = function.__code__, function.__globals__
+        body = function.__code__
+        scope = function.__globals__
         package = _package(scope.get("__name__"))
         if given and package not in (*sys.stdlib_module_names, "textmix", "tensorflow"):
             self._followed.add(package)
@@ -243,7 +244,8 @@ class _Walk:
                 outer[name] = cell.cell_contents
         if self._is_library(package):
             return function.__name__, self.describe(list(outer.values()))
-        source, names = code.source_of(body, body.co_filename), set(code.names_in(body))
+        source = code.source_of(body, body.co_filename)
+        names = set(code.names_in(body))
         outer |= {name: scope[name] for name in sorted(names & scope.keys())}
         outer = self._unchanging(function, source, outer)
         for name in code.imports_in(body, scope.get("__package__")):
@@ -267,21 +269,23 @@ class _Walk:
         """Returns a function's outer variables, without what the function itself changes."""
         if self._rules == 1:
             return {k: v for k, v in outer.items() if not variables.looks_changed(source, k)}
-        found, uses = {}, variables.uses(source)
+        constants = {}
+        uses = variables.uses(source)
         for name, value in outer.items():
             if (use := uses.get(name)) is None or not use.changed or inspect.ismodule(value):
-                found[name] = value
+                constants[name] = value
             elif use.read:
                 start = _starting_value(function, name)
                 if isinstance(value, Mapping) and not use.changed_freely:
                     start += [item for item in value.items() if item[0] not in use.changed_keys]
-                found |= {name: start} if start else {}
-        return found
+                constants |= {name: start} if start else {}
+        return constants
 
 
 def _starting_value(function: Any, name: str) -> list[Any]:
     """Returns the statements that set a global variable, and the values that they name."""
-    body, scope = function.__code__, function.__globals__
+    body = function.__code__
+    scope = function.__globals__
     if name in (*body.co_freevars, *body.co_varnames, *body.co_cellvars):
         return []
     statements, names = variables.initialization(code.module_source(body), name)

@@ -37,7 +37,8 @@ class Use:
 
 def _note(use: Use, name: ast.Name, parents: dict[ast.AST, ast.AST]) -> None:
     """Adds one reading of a name to its use."""
-    parent, outermost = parents[name], name
+    parent = parents[name]
+    outermost = name
     while isinstance(above := parents[outermost], ast.Subscript) and above.value is outermost:
         outermost = above  # type: ignore[assignment]
     method = above.attr if isinstance(above, ast.Attribute) else None
@@ -64,15 +65,15 @@ def uses(source: str) -> dict[str, Use]:
     outer = {
         n for node in parents if isinstance(node, ast.Global | ast.Nonlocal) for n in node.names
     }
-    found: dict[str, Use] = {}
+    by_name: dict[str, Use] = {}
     for node in parents:
         if isinstance(node, ast.Name):
-            use = found.setdefault(node.id, Use())
+            use = by_name.setdefault(node.id, Use())
             if isinstance(node.ctx, ast.Load):
                 _note(use, node, parents)
             else:
                 use.changed_freely |= node.id in outer
-    return found
+    return by_name
 
 
 @functools.lru_cache(maxsize=4096)
@@ -93,16 +94,17 @@ def _statements(node: ast.AST) -> Iterator[ast.stmt]:
 @functools.lru_cache(maxsize=256)
 def initialization(module_source: str, name: str) -> tuple[list[str], list[str]]:
     """Returns the statements by which a module sets a variable, and the other names in them."""
-    statements, names = [], set()
+    statements = []
+    names = set()
     for statement in _statements(ast.parse(module_source)):
-        found = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-        bound = {node.id for node in found if isinstance(node.ctx, ast.Store)}
-        if name in {node.id for node in found}:
+        name_nodes = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        bound = {node.id for node in name_nodes if isinstance(node.ctx, ast.Store)}
+        if name in {node.id for node in name_nodes}:
             text = ast.unparse(statement)
             if name in bound or uses(text)[name].changed:
                 value = getattr(statement, "value", None)
                 statements += [] if value and _is_blank(value) and name in bound else [text]
-                names |= {node.id for node in found} - bound - {name}
+                names |= {node.id for node in name_nodes} - bound - {name}
     return statements, sorted(names) if statements else []
 
 

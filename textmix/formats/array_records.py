@@ -44,7 +44,8 @@ class _Reader:
         # The package has no build for Windows, where the other formats must still work.
         from array_record.python.array_record_module import ArrayRecordReader
 
-        self._path, self._lock = file.path, threading.Lock()
+        self._path = file.path
+        self._lock = threading.Lock()
         self._reader = ArrayRecordReader(
             _local_path(file), "readahead_buffer_size:0,max_parallelism:0"
         )
@@ -93,11 +94,11 @@ def cut(listed: Sequence[files.File], counts: Sequence[int] | None = None) -> li
             return [RowRange(file.path, read, file.size, 0, count)]
         count = _open(file).count if count is None else count
         step = min(_piece_rows(file, count), _BATCH_ROWS) * pieces
-        found = []
+        ranges = []
         for start in range(0, count, step):
             rows = min(step, count - start)
             read = functools.partial(_read, file, count, start, start + rows)
-            found.append(RowRange(file.path, read, file.size * rows // count, start, rows))
-        return found
+            ranges.append(RowRange(file.path, read, file.size * rows // count, start, rows))
+        return ranges
 
     return [of_file(index, file) for index, file in enumerate(listed)]

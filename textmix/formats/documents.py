@@ -28,12 +28,14 @@ class _Stream(io.RawIOBase):
     """A file object over parts of bytes."""
 
     def __init__(self, parts: Iterator[bytes]):
-        self._parts, self._rest = parts, memoryview(b"")
+        self._parts = parts
+        self._rest = memoryview(b"")
 
     def readinto(self, target: Any) -> int:
         self._rest = self._rest or memoryview(next(self._parts, b""))
         size = min(len(target), len(self._rest))
-        target[:size], self._rest = self._rest[:size], self._rest[size:]
+        target[:size] = self._rest[:size]
+        self._rest = self._rest[size:]
         return size
 
 
@@ -42,7 +44,8 @@ class _Header(tarfile.TarInfo):
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Self:
-        is_ended, archive.is_ended = getattr(archive, "is_ended", False), False
+        is_ended = getattr(archive, "is_ended", False)
+        archive.is_ended = False
         try:
             return super().fromtarfile(archive)
         except tarfile.HeaderError as error:
@@ -70,7 +73,8 @@ def _members(path: str, parts: Iterator[bytes]) -> Iterator[tuple[str, bytes | s
 
 
 def _whole(parts: Iterable[bytes]) -> bytes | str:
-    held, size = [], 0
+    held = []
+    size = 0
     for part in parts:
         if (size := size + len(part)) > storage.MAX_RECORD_BYTES:
             return f"{storage.TOO_LARGE} Cut it into smaller files, or read it by line."
@@ -117,7 +121,9 @@ class Documents:
             held.append((row, path.encode(errors="backslashreplace"), text))
             if (size := size + len(text) + 64) >= storage.PIECE_BYTES:
                 yield _piece(held, skipped)
-                held, size, skipped = [], 0, 0
+                held = []
+                size = 0
+                skipped = 0
         if held or skipped:
             yield _piece(held, skipped)
 
@@ -131,5 +137,8 @@ class Documents:
 
 def _piece(held: list[tuple[int, bytes, bytes]], skipped: int) -> Records:
     rows, paths, texts = ([each[field] for each in held] for field in range(3))
-    found = {"path": pa.array(paths, pa.large_binary()), "text": pa.array(texts, pa.large_binary())}
-    return Records(columns.struct(found, len(held)), skipped, np.array(rows, np.int64))
+    fields = {
+        "path": pa.array(paths, pa.large_binary()),
+        "text": pa.array(texts, pa.large_binary()),
+    }
+    return Records(columns.struct(fields, len(held)), skipped, np.array(rows, np.int64))

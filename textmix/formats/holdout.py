@@ -125,7 +125,8 @@ class Share:
 
         def own(parse: Callable[[], Records]) -> Records:
             piece = parse()
-            data, kept = piece.data, self.kept(piece.data, listing.spec, listing.located)
+            data = piece.data
+            kept = self.kept(piece.data, listing.spec, listing.located)
             if drops_record:
                 fields = {key: each for key, each in columns.fields(data).items() if key != RECORD}
                 data = columns.struct(fields, len(data))

@@ -38,7 +38,10 @@ def _as_lines(data: np.ndarray, state: np.ndarray, out: np.ndarray) -> int:
 
     `state` holds the depth, whether a string is open, and whether the last byte escapes the next.
     """
-    depth, in_string, escaped, size = state[0], state[1] > 0, state[2] > 0, 0
+    depth = state[0]
+    in_string = state[1] > 0
+    escaped = state[2] > 0
+    size = 0
     for byte in data:
         if in_string:
             in_string = escaped or byte != _QUOTE
@@ -60,7 +63,9 @@ def _as_lines(data: np.ndarray, state: np.ndarray, out: np.ndarray) -> int:
             depth -= depth > 1 and byte in (_CLOSE_LIST, _CLOSE_OBJECT)
             out[size] = _SPACE if byte == _LF else byte
         size += 1
-    state[0], state[1], state[2] = depth, in_string, escaped
+    state[0] = depth
+    state[1] = in_string
+    state[2] = escaped
     return size
 
 

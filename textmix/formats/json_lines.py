@@ -31,8 +31,12 @@ def find_fields(
     defaults: Defaults,
 ) -> Selection:
     """Returns the fields that the first records have."""
-    records, fault, size = [], "", 0
-    path, encoding, rest = texts[0].file.path, texts[0].encoding, _filled_lines(texts)
+    records = []
+    fault = ""
+    size = 0
+    path = texts[0].file.path
+    encoding = texts[0].encoding
+    rest = _filled_lines(texts)
     for text, index, line in itertools.islice(rest, _SAMPLE_LINES):
         try:
             records.append(selection.with_defaults(_load(line, encoding), defaults))
@@ -167,10 +171,10 @@ class Parser:
 
     def _records(self, block: bytes, kept: np.ndarray) -> pa.Array:
         texts = block.split(b"\n")
-        found = [texts[line].strip(_BLANK) for line in kept.tolist()]
+        stripped = [texts[line].strip(_BLANK) for line in kept.tolist()]
         if self._chosen.fields or self._chosen.defaults:
-            return python_values.record_column(map(self._record, found))
-        return pa.array(found, pa.large_binary())
+            return python_values.record_column(map(self._record, stripped))
+        return pa.array(stripped, pa.large_binary())
 
     def _at_once(self, block: bytes) -> lines.Parsed | None:
         line_count, filled = _object_lines(block)
@@ -187,8 +191,11 @@ class Parser:
         return lines.Parsed(column, filled, {}, line_count)
 
     def _one_by_one(self, block: bytes) -> lines.Parsed:
-        texts, optional = block.split(b"\n")[:-1], self._chosen.optional
-        records, kept, faults = [], [], {}
+        texts = block.split(b"\n")[:-1]
+        optional = self._chosen.optional
+        records = []
+        kept = []
+        faults = {}
         for index, line in enumerate(texts):
             if line.strip(_BLANK):
                 try:

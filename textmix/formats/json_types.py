@@ -47,8 +47,8 @@ def load(line: bytes) -> dict[str, Any]:
     except ValueError:
         raise Fault("a number has thousands of digits. Write it as text.") from None
     if not isinstance(record, dict):
-        found = _KINDS.get(type(record), "null")
-        raise Fault(f"expected a JSON object, found {found}. Write one object a line.")
+        kind = _KINDS.get(type(record), "null")
+        raise Fault(f"expected a JSON object, found {kind}. Write one object a line.")
     return record
 
 
@@ -85,16 +85,16 @@ def infer(
         for entry in objects:
             for key, value in entry.items():
                 by_key[key].append(value)
-        found = {}
+        field_types = {}
         for key, values in by_key.items():
             inner = (*path, key.encode(errors="replace").decode())
             name = ".".join(inner)
             named = any(f"{field}.".startswith(f"{name}.") for field in fields or ())
             if named or 2 * len(values) + (key in objects[0]) > len(objects):
-                found[inner[-1]] = kind_of(values, inner, depth + 1)
+                field_types[inner[-1]] = kind_of(values, inner, depth + 1)
             elif not fields or any(tables.covers(field, inner) for field in fields):
                 on_rare(name)
-        return found
+        return field_types
 
     kind = kind_of(records, (), 0)
     if kind.num_fields:
@@ -140,13 +140,14 @@ def _is_optional(shape: Any, optional: Collection[Path], path: Path) -> bool:
 
 
 def _conformed(value: Any, shape: Any, optional: Collection[Path], path: Path) -> Any:
-    wanted, found = shape if isinstance(shape, type) else type(shape), type(value)
+    wanted = shape if isinstance(shape, type) else type(shape)
+    actual = type(value)
     name = ".".join(path)
     if value is None:
         raise Fault(f"the field {name!r} is null. {tables.FILL}")
-    if _KINDS[found] != _KINDS[wanted]:
+    if _KINDS[actual] != _KINDS[wanted]:
         raise Fault(
-            f"the field {name!r} holds {_KINDS[found]}, where {_KINDS[wanted]} is expected. Give "
+            f"the field {name!r} holds {_KINDS[actual]}, where {_KINDS[wanted]} is expected. Give "
             f"it one type in all records. {tables.type_advice(name, 'str', 'read numbers as text')}"
         )
     if wanted is list:
@@ -159,7 +160,7 @@ def _conformed(value: Any, shape: Any, optional: Collection[Path], path: Path) -
                     f"the field {'.'.join((*path, key))!r} is missing. {hint} {tables.FILL}"
                 )
         return {k: conform(value.get(k), s, optional, (*path, k)) for k, s in shape.items()}
-    if wanted is int and (found is float or not -(2**63) <= value < 2**63):
+    if wanted is int and (actual is float or not -(2**63) <= value < 2**63):
         raise Fault(
             f"the field {name!r} holds {value!r:.40}, where a whole number of 64 bits is "
             f"expected. {tables.type_advice(name, 'float', 'take such numbers')}"

@@ -158,12 +158,14 @@ class TextFile:
         decoding.check_head(self.file.path, self.head, self.encoding)
         if not self.header:
             return len(codecs.BOM_UTF8) if self.head.startswith(codecs.BOM_UTF8) else 0
-        left, position = self.header, 0
+        left = self.header
+        position = 0
         for part in self._with_lf(self.storage.parts(self.file)):
             ends = np.flatnonzero(np.frombuffer(part, np.uint8) == 10)
             if len(ends) >= left:
                 return position + int(ends[left - 1]) + 1
-            left, position = left - len(ends), position + len(part)
+            left -= len(ends)
+            position += len(part)
         return position
 
     def _range(self, start: int, stop: int) -> Iterator[bytes]:
@@ -205,7 +207,10 @@ class TextFile:
                 where = self._where_block(start, stop, done)
                 raise TextmixError(f"{where}: {storage.TOO_LARGE} {_SHORTEN}")
             if cut:
-                block, held, length, done = b"".join([*held, part[:cut]]), [], 0, done + 1
+                block = b"".join([*held, part[:cut]])
+                held = []
+                length = 0
+                done += 1
                 yield block
             held.append(part[cut:])
             length += len(part) - cut

@@ -105,7 +105,8 @@ def open_all(listed: Sequence[files.File]) -> list[ParquetFile]:
 
 
 def _leaf_columns(footer: pq.FileMetaData, names: Sequence[str]) -> list[int]:
-    prefixes, schema = tuple(f"{name}." for name in names), footer.schema
+    prefixes = tuple(f"{name}." for name in names)
+    schema = footer.schema
     return [i for i in range(len(schema)) if f"{schema.column(i).path}.".startswith(prefixes)]
 
 
@@ -150,14 +151,15 @@ class _RowGroups:
             raise TextmixError(f"{where}: {storage.TOO_LARGE} Cut it into smaller ones.")
         kinds = {footer.schema.column(i).physical_type for i in _leaf_columns(footer, names)}
         with _explained(file):
-            found = self._batches(names, None)
+            batches = self._batches(names, None)
             if "INT96" in kinds:
-                found = map(_with_right_dates, found, self._batches(names, "us"))
-            yield from found
+                batches = map(_with_right_dates, batches, self._batches(names, "us"))
+            yield from batches
 
     def ranges(self, names: Sequence[str], spools: bool) -> list[RowRange]:
         """A row group can only be read from its start, so one that is cut up must be spooled."""
-        path, read = self.opened.file.path, functools.partial(self.read, names)
+        path = self.opened.file.path
+        read = functools.partial(self.read, names)
         if not spools:
             return [RowRange(path, read, self.size, self.first, self.count)]
         spool = spooling.Spool(read)
@@ -188,18 +190,19 @@ def _text_dates(kind: pa.DataType) -> pa.DataType:
 
 def _with_right_dates(nanos: pa.RecordBatch, micros: pa.RecordBatch) -> pa.RecordBatch:
     """Returns a batch with its dates as text. Nanoseconds overflow outside 1678 to 2261."""
-    found = [
+    arrays = [
         (fine if fine.cast(wide.type, safe=False).equals(wide) else wide).cast(
             _text_dates(wide.type)
         )
         for fine, wide in zip(nanos.columns, micros.columns, strict=True)
     ]
-    return pa.record_batch(found, nanos.schema.names)
+    return pa.record_batch(arrays, nanos.schema.names)
 
 
 def _row_groups(opened: ParquetFile, names: Sequence[str], least: int) -> Iterator[_RowGroups]:
     """Joins row groups until these columns of theirs take `least` bytes."""
-    footer, wanted = opened.footer, _leaf_columns(opened.footer, names)
+    footer = opened.footer
+    wanted = _leaf_columns(opened.footer, names)
     run = _RowGroups(opened, 0)
     for index in range(footer.num_row_groups):
         run.add(index, wanted)
@@ -330,9 +333,9 @@ def column_ranges(file: files.File, name: str, count: int) -> list[RowRange]:
     def read(run: _RowGroups) -> Iterator[pa.Array]:
         return (batch.column(name).cast(pa.large_binary()) for batch in run.read([name]))
 
-    if (found := _open(file).footer.num_rows) != count:
+    if (held := _open(file).footer.num_rows) != count:
         raise TextmixError(
-            f"{file.path} holds {found} records, but its dataset lists {count}. TFDS 4.9.10 drops "
+            f"{file.path} holds {held} records, but its dataset lists {count}. TFDS 4.9.10 drops "
             "records when it writes over 100 to a Parquet file. Prepare it in another file_format."
         )
     least = PIECE_BYTES * storage.pieces_per_chunk([file]) * 3 // 4

@@ -36,7 +36,8 @@ class Misfit(TextmixError):
 
 def record_column(values: Iterable[Any], from_table: bool = False) -> pa.Array:
     """Returns a `RECORD` column. Only this process and its workers ever see it."""
-    out, edges = io.BytesIO(), [0]
+    out = io.BytesIO()
+    edges = [0]
     pickler = pickle.Pickler(out, _TABLE_PROTOCOL if from_table else _PROTOCOL)
     pickler.fast = True  # The size, which fills shuffle pools, then follows the values alone.
     for value in values:
@@ -96,7 +97,8 @@ def _from_column(column: pa.Array, spec: specs.Spec) -> list[Any]:
         if spec.dtype == dtypes.string:
             return list(map(_as_text, column.to_pylist()))
         return columns.to_numpy(column).view(spec.dtype.numpy).tolist()
-    inner, edges = columns.values(column), columns.offsets_of(columns.lengths(column)).tolist()
+    inner = columns.values(column)
+    edges = columns.offsets_of(columns.lengths(column)).tolist()
     flat: Any
     if pa.types.is_primitive(inner.type):
         flat = columns.to_numpy(inner).view(spec.dtype.numpy).copy()  # The step may write to it.
@@ -131,10 +133,10 @@ def infer(values: Sequence[Any], known: specs.Spec = None, rank: int = 0) -> spe
         dicts = [value for value in values if isinstance(value, Mapping)]
         keys = dict.fromkeys(key for each in dicts for key in each if isinstance(key, str))
         inner = known if isinstance(known, Mapping) else {}
-        found = {
+        field_specs = {
             key: infer([each.get(key) for each in dicts], inner.get(key), rank) for key in keys
         }
-        return {key: spec for key, spec in found.items() if spec != {}}
+        return {key: spec for key, spec in field_specs.items() if spec != {}}
     if isinstance(values[0], np.ndarray | np.generic) and values[0].dtype.kind in "biuf":
         return tables.listed(values[0].dtype, rank + values[0].ndim)
     if _is_sequence(values[0]):
@@ -167,7 +169,8 @@ def to_column(
     def field(leaf: specs.TensorSpec, path: Path) -> pa.Array:
         if path not in demand.read and path not in demand.kept:
             return tables.blank(leaf, len(rows))
-        name, is_read = ".".join(path), path in demand.read
+        name = ".".join(path)
+        is_read = path in demand.read
         try:
             return _leaf([_picked(row, path) for row in rows], leaf, name, is_read)
         except Misfit:

@@ -51,7 +51,8 @@ def blocks(
             continue
         data = b"".join(held)
         whole, units = framing.measure(data, framing.option)
-        held, before = [data[whole:]], before + units
+        held = [data[whole:]]
+        before += units
         size = tried = len(data) - whole
         if size > storage.MAX_RECORD_BYTES:
             where = f"{path}, {framing.unit} {before + 1}"
@@ -72,8 +73,10 @@ class RecordIndex:
     """Where the blocks of a plain file start. The file is scanned once, as far as is needed."""
 
     def __init__(self, file: files.File, framing: Framing, start: int):
-        self._file, self._framing = file, framing
-        self._offsets, self._units = [start], [0]
+        self._file = file
+        self._framing = framing
+        self._offsets = [start]
+        self._units = [0]
         self._lock = threading.Lock()
         self._scan: Iterator[tuple[bytes, int]] | None = None
         self._done = False
@@ -83,7 +86,8 @@ class RecordIndex:
             if self._done or enough():
                 return
             parts = storage.Storage("").parts(self._file, self._offsets[0])
-            scan, self._scan = self._scan, None  # A scan that fails starts again.
+            scan = self._scan
+            self._scan = None  # A scan that fails starts again.
             if scan is None:
                 scan = blocks(self._file.path, parts, self._framing)
                 del self._offsets[1:], self._units[1:]

@@ -43,7 +43,8 @@ def clipped(batches: Iterable[Any], start: int, stop: int) -> Iterator[Any]:
     for batch in batches:
         if start < len(batch):
             yield batch.slice(max(start, 0), stop - max(start, 0))
-        start, stop = start - len(batch), stop - len(batch)
+        start -= len(batch)
+        stop -= len(batch)
         if stop <= 0:
             return
 
@@ -56,28 +57,30 @@ def within(parts: Iterable[RowRange], start: int, stop: int) -> Iterator[RowRang
 
     for part in parts:
         count = part.count or 0
-        low, high = max(start, part.first), min(stop, part.first + count)
+        low = max(start, part.first)
+        high = min(stop, part.first + count)
         if low >= high:
             continue
-        size, reader = part.size * (high - low) // count, functools.partial(read, part, low, high)
+        size = part.size * (high - low) // count
+        reader = functools.partial(read, part, low, high)
         yield part if high - low == count else RowRange(part.path, reader, size, low, high - low)
 
 
-def check_count(path: str, found: int, stated: int | None) -> None:
-    if stated is not None and found != stated:
+def check_count(path: str, held: int, stated: int | None) -> None:
+    if stated is not None and held != stated:
         raise TextmixError(
-            f"{path} holds {found} records, but its dataset lists {stated}. Delete its folder "
+            f"{path} holds {held} records, but its dataset lists {stated}. Delete its folder "
             "and prepare it again."
         )
 
 
 def counted(read: Callable[[], Iterator[Any]], path: str, stated: int | None) -> Iterator[Any]:
     """Yields a whole file's rows, and checks their number."""
-    found = 0
+    row_count = 0
     for rows in read():
-        found += len(rows)
+        row_count += len(rows)
         yield rows
-    check_count(path, found, stated)
+    check_count(path, row_count, stated)
 
 
 def chunk(
@@ -97,7 +100,8 @@ def chunk(
             before += len(rows)
             for data in tables.cut(column):
                 yield Records(data, skipped, kept[: len(data)])
-                skipped, kept = 0, kept[len(data) :]
+                skipped = 0
+                kept = kept[len(data) :]
 
     count = None if bad.skips else part.count
     return ChunkReader(read, part.size, where, count, part.path, spooled=part.spooled)

@@ -56,12 +56,12 @@ def only(value: Any, fields: Collection[str] | None) -> Any:
         return value
     if isinstance(value, list):
         return [only(item, fields) for item in value]
-    found = {}
+    selected = {}
     for key, part in value.items():
         inner = [name[len(key) + 1 :] for name in fields if name.startswith(f"{key}.")]
         if key in fields or inner:
-            found[key] = part if key in fields else only(part, inner)
-    return found
+            selected[key] = part if key in fields else only(part, inner)
+    return selected
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,17 +182,19 @@ def of_tables(
     later = [field for schema in schemas[1:] if schema != schemas[0] for field in schema]
     later = list(dict.fromkeys(later))
     later += [pa.field(name, pa.scalar(value).type) for name, value in defaults.items()]
-    found = list(schemas[0])
+    selected = list(schemas[0])
     for field in later:
         if pa.types.is_null(field.type):
             continue
         is_new = not any(
-            tables.covers(field.name, path) for path in tables.leaves(pa.struct(found))
+            tables.covers(field.name, path) for path in tables.leaves(pa.struct(selected))
         )
         if is_new and any(f"{name}.".startswith(f"{field.name}.") for name in named):
-            found.append(field)
-        found = [field if f.name == field.name and pa.types.is_null(f.type) else f for f in found]
-    return Selection(tables.select(pa.struct(found), fields, origin), fields, defaults)
+            selected.append(field)
+        selected = [
+            field if f.name == field.name and pa.types.is_null(f.type) else f for f in selected
+        ]
+    return Selection(tables.select(pa.struct(selected), fields, origin), fields, defaults)
 
 
 def _within(kind: pa.DataType, wanted: Collection[Path], path: Path) -> pa.DataType | None:
@@ -210,5 +212,7 @@ def with_blanks(column: pa.Array | None, spec: specs.Spec, size: int) -> pa.Arra
     """Returns a column with all the fields of a spec. Those that it lacks are empty."""
     if not isinstance(spec, Mapping):
         return tables.blank(spec, size) if column is None else column
-    found = {} if column is None else columns.fields(column)
-    return columns.struct({key: with_blanks(found.get(key), spec[key], size) for key in spec}, size)
+    present = {} if column is None else columns.fields(column)
+    return columns.struct(
+        {key: with_blanks(present.get(key), spec[key], size) for key in spec}, size
+    )

@@ -72,11 +72,16 @@ def leaves(
 
 def unlike(kind: pa.DataType, other: pa.DataType) -> list[Path]:
     """Returns the fields of a type from `select` that hold something else in another type."""
-    found = {p: (r, _plain(k)) for p, (r, k) in leaves(other).items() if not pa.types.is_null(k)}
+    other_leaves = {
+        p: (r, _plain(k)) for p, (r, k) in leaves(other).items() if not pa.types.is_null(k)
+    }
     return [
         path
         for path, own in leaves(kind).items()
-        if any(p[: len(path)] == path[: len(p)] and (p, v) != (path, own) for p, v in found.items())
+        if any(
+            p[: len(path)] == path[: len(p)] and (p, v) != (path, own)
+            for p, v in other_leaves.items()
+        )
     ]
 
 
@@ -168,9 +173,11 @@ def convert(
     A null takes its field's default. If it has none, it is empty in an `optional` field, and
     makes its row bad in any other. With `nulls`, the column also has `NULL_BITS`.
     """
-    size, conversion = table.num_rows, _Conversion(optional, defaults or {})
+    size = table.num_rows
+    conversion = _Conversion(optional, defaults or {})
     arrays = {field.name: column_of(table, field.name) for field in kind}
-    column, faults = conversion.of(columns.struct(arrays, size), kind, (), []), conversion.faults
+    column = conversion.of(columns.struct(arrays, size), kind, (), [])
+    faults = conversion.faults
     if column.nbytes > storage.MAX_RECORD_BYTES:
         large = np.flatnonzero(columns.weights(column) > storage.MAX_RECORD_BYTES).tolist()
         faults.update(dict.fromkeys(large, f"{storage.TOO_LARGE} Cut it into smaller ones."))
@@ -233,7 +240,8 @@ class _Conversion:
     """Converts one table, and collects the faults of its rows."""
 
     def __init__(self, optional: Collection[Path], defaults: Mapping[str, Any]):
-        self._optional, self._defaults = optional, defaults
+        self._optional = optional
+        self._defaults = defaults
         self.faults: dict[int, str] = {}
         self.nulls: dict[Path, np.ndarray] = {}  # Of the fields with one value in each row.
 
@@ -245,10 +253,10 @@ class _Conversion:
         if pa.types.is_null(array.type):
             array = pa.nulls(len(array), kind)
         if pa.types.is_struct(kind):  # The fields of a null are null.
-            found = dict(zip([field.name for field in array.type], array.flatten(), strict=True))
+            by_name = dict(zip([field.name for field in array.type], array.flatten(), strict=True))
             inner = {
                 f.name: self.of(
-                    found[f.name] if f.name in found else pa.nulls(len(array)),
+                    by_name[f.name] if f.name in by_name else pa.nulls(len(array)),
                     f.type,
                     (*path, f.name),
                     levels,

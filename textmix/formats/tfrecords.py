@@ -20,7 +20,8 @@ from textmix.files.storage import PIECE_BYTES
 from textmix.formats import row_ranges
 from textmix.formats.row_ranges import RowRange
 
-_HEAD, _FRAME = 12, 16
+_HEAD = 12
+_FRAME = 16
 _DAMAGED = -1
 # Only a scan finds where records start. A split up to this size is scanned when it is listed,
 # unless it has enough files to shuffle well as it is.
@@ -55,7 +56,8 @@ def _is_sound(data: np.ndarray, start: int, stop: int, tables: np.ndarray) -> bo
     """Whether a range of bytes is followed by its masked checksum."""
     crc = 0xFFFFFFFF
     while start + 8 <= stop:
-        word, crc = _number(data, start, 8) ^ crc, 0
+        word = _number(data, start, 8) ^ crc
+        crc = 0
         for index in range(8):
             crc ^= tables[7 - index, (word >> (8 * index)) & 255]
         start += 8
@@ -75,7 +77,8 @@ def _unwrap(
     """
     count = position = 0
     while position + _HEAD <= len(data):
-        size, start = _number(data, position, 8), position + _HEAD
+        size = _number(data, position, 8)
+        start = position + _HEAD
         if not 0 <= size < 1 << 60 or not _is_sound(data, position, position + 8, tables):
             return count, _DAMAGED
         if position + size + _FRAME > len(data):
@@ -83,11 +86,13 @@ def _unwrap(
         if len(out):
             if not _is_sound(data, start, start + size, tables):
                 return count, _DAMAGED
-            source, target = np.uint64(start), np.uint64(edges[count])
+            source = np.uint64(start)
+            target = np.uint64(edges[count])
             for step in range(np.uint64(size)):
                 out[target + np.uint64(step)] = data[source + np.uint64(step)]
         edges[count + 1] = edges[count] + size
-        count, position = count + 1, position + size + _FRAME
+        count += 1
+        position += size + _FRAME
     return count, _FRAME
 
 
@@ -96,13 +101,15 @@ def _blocks(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields the data and the edges of consecutive records, the first of which has that index."""
     held: list[bytes] = []
-    size, needed = 0, _FRAME
+    size = 0
+    needed = _FRAME
     for part in parts:
         held.append(part)
         if (size := size + len(part)) < needed:
             continue
         data = b"".join(held)
-        out, edges = np.empty(size * copy, np.uint8), np.zeros(size // _FRAME + 1, np.int64)
+        out = np.empty(size * copy, np.uint8)
+        edges = np.zeros(size // _FRAME + 1, np.int64)
         count, needed = _unwrap(np.frombuffer(data, np.uint8), _TABLES, out, edges)
         where = f"{path}, record {first + count + 1}"
         if needed == _DAMAGED and first + count == 0:
@@ -117,7 +124,8 @@ def _blocks(
         if count:
             yield out, edges[: count + 1].copy()
         held = [data[edges[count] + _FRAME * count :]]
-        first, size = first + count, len(held[0])
+        first += count
+        size = len(held[0])
     if size:
         raise TextmixError(f"{path}, record {first + 1}: the file is cut short. Write it again.")
 
@@ -125,7 +133,9 @@ def _blocks(
 @functools.lru_cache(1024)
 def _marks(file: files.File, step: int) -> list[tuple[int, int]]:
     """Returns a record's index and position about every `step` bytes, and those of the end."""
-    marks, count, position = [(0, 0)], 0, 0
+    marks = [(0, 0)]
+    count = 0
+    position = 0
     for _, edges in _blocks(file.path, storage.Storage("").parts(file), copy=False):
         count += len(edges) - 1
         position += int(edges[-1]) + _FRAME * (len(edges) - 1)

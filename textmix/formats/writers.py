@@ -27,12 +27,14 @@ class ParquetWriter(Writer):
     def __init__(self, stem: Path, kind: pa.StructType, group_bytes: int):
         self._out = pq.ParquetWriter(f"{stem}.parquet", pa.schema(kind), compression="zstd")
         self._held: list[pa.RecordBatch] = []
-        self._size, self._group_bytes = 0, group_bytes
+        self._size = 0
+        self._group_bytes = group_bytes
 
     def _flush(self) -> None:
         if self._held:
             self._out.write_table(pa.Table.from_batches(self._held))
-        self._held, self._size = [], 0
+        self._held = []
+        self._size = 0
 
     def write(self, data: pa.Array) -> None:
         self._held.append(pa.RecordBatch.from_struct_array(data))
@@ -49,7 +51,8 @@ class _IdWriter(Writer):
     """Writes the ids of the one feature end to end."""
 
     def __init__(self, path: str, dtype: np.dtype):
-        self._out, self._dtype = open(path, "wb"), dtype  # noqa: SIM115
+        self._out = open(path, "wb")  # noqa: SIM115
+        self._dtype = dtype
         self._lengths = [np.zeros(0, np.int32)]
 
     def write(self, data: pa.Array) -> None:

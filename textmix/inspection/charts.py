@@ -13,7 +13,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import StepPatch
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-_BLUE, _ORANGE, _GREEN, _INK = "#3b74b8", "#dd7a2a", "#69b39b", "#30363d"
+_BLUE = "#3b74b8"
+_ORANGE = "#dd7a2a"
+_GREEN = "#69b39b"
+_INK = "#30363d"
 _BARS = 12
 _LAYERS = [_BLUE, _ORANGE, _GREEN, "#b97fb5", "#d9c04e", "#8cc0e8", "#c85a5a", "#a9b1ba"]
 _STYLE: Any = {
@@ -29,7 +32,8 @@ _styled = matplotlib.rc_context(_STYLE)
 
 
 def _svg(figure: Figure) -> Markup:
-    out, metadata = io.StringIO(), dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    out = io.StringIO()
+    metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # The browser has fonts.
         figure.savefig(out, format="svg", metadata=metadata, transparent=True)
@@ -43,14 +47,16 @@ def _short(name: str) -> str:
 
 def _halves(histogram: list[float]) -> list[tuple[np.ndarray, np.ndarray, str]]:
     """Returns heights, edges and colour: up to the cut-off, which is at 1, and after it."""
-    bins, heights = len(histogram) // 2, np.array(histogram)
+    bins = len(histogram) // 2
+    heights = np.array(histogram)
     edges = np.arange(2 * bins + 2) / bins
     return [(heights[:bins], edges[: bins + 1], _BLUE), (heights[bins:], edges[bins:], _ORANGE)]
 
 
 @_styled
 def histogram(feature: Mapping[str, Any]) -> Markup:
-    figure, limit = Figure((4.6, 2.1), layout="constrained"), feature["limit"]
+    figure = Figure((4.6, 2.1), layout="constrained")
+    limit = feature["limit"]
     axes = figure.subplots()
     for heights, edges, colour in _halves(feature["histogram"]):
         axes.stairs(heights, edges * limit, fill=True, color=colour)
@@ -68,8 +74,10 @@ def histogram(feature: Mapping[str, Any]) -> Markup:
 @_styled
 def small_histogram(feature: Mapping[str, Any]) -> Markup:
     """Has no axes, which take twenty times as long to draw. The cut-off is the line."""
-    figure, halves = Figure((1.5, 0.3)), _halves(feature["histogram"])
-    top, end = max(feature["histogram"]), halves[1][1][-1]
+    figure = Figure((1.5, 0.3))
+    halves = _halves(feature["histogram"])
+    top = max(feature["histogram"])
+    end = halves[1][1][-1]
     for heights, edges, colour in halves:
         figure.add_artist(StepPatch(heights / top, edges / end, facecolor=colour, linewidth=0))
     figure.add_artist(Line2D([1 / end] * 2, [0, 1], color=_INK, linewidth=0.8, linestyle="--"))
@@ -82,7 +90,8 @@ def shares(tasks: list[Mapping[str, Any]]) -> Markup:
     tasks = sorted(tasks, key=lambda task: -max(task["example_share"], task["token_share"]))[:_BARS]
     names = [_short(task["name"]) for task in tasks]
     figure = Figure((4.6, max(2.1, 0.7 + 0.24 * len(tasks))), layout="constrained")
-    axes, places = figure.subplots(), np.arange(len(tasks))
+    axes = figure.subplots()
+    places = np.arange(len(tasks))
     for shift, unit, colour in [(-0.19, "example", _BLUE), (0.19, "token", _GREEN)]:
         widths = [task[f"{unit}_share"] for task in tasks]
         axes.barh(places + shift, widths, 0.38, color=colour, label=f"by {unit}s")

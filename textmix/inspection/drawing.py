@@ -24,33 +24,37 @@ def pieces(ids: list[Any], feature: Feature) -> list[str]:
     """Returns the text that each token adds. Decoded alone, a token would lose its space."""
     if feature.rank != 1 or not dtype_of(feature).is_integer:
         return [printable(str(value), 40) for value in ids]
-    vocabulary, found, start = feature.vocabulary, [], 0
+    vocabulary = feature.vocabulary
+    token_texts = []
+    start = 0
     for index, token in enumerate(ids):
         if token == vocabulary.eos_id:
-            found.append("<eos>")
+            token_texts.append("<eos>")
             start = index + 1
             continue
         context = ids[max(start, index - _CONTEXT) : index]
-        before, after = vocabulary.decode(context), vocabulary.decode([*context, token])
+        before = vocabulary.decode(context)
+        after = vocabulary.decode([*context, token])
         if isinstance(after, str):
             # A character whose bytes were not all there changes with this token.
             while not after.startswith(before):
                 before = before[:-1]
-            found.append(printable(after[len(before) :], 40))
+            token_texts.append(printable(after[len(before) :], 40))
         else:
-            found.append(f" {token}")
-    return found
+            token_texts.append(f" {token}")
+    return token_texts
 
 
 def _side(name: str, feature: Feature, ids: list, segments: list, loss: list | None) -> dict:
-    numbers, found = np.array(segments), []
+    numbers = np.array(segments)
+    drawn = []
     for number in np.unique(numbers[numbers > 0]).tolist():
         places = np.flatnonzero(numbers == number).tolist()
         shown = places[:_TOKENS] if number <= _SEGMENTS else []
         if shown and loss and len(places) > _TOKENS:  # The end is where a prefix's loss is.
             shown = [*places[: _TOKENS // 2], *places[-(_TOKENS // 2) :]]
         tokens = [ids[place] for place in shown]
-        found.append(
+        drawn.append(
             {
                 "segment": number,
                 "length": len(places),
@@ -61,7 +65,7 @@ def _side(name: str, feature: Feature, ids: list, segments: list, loss: list | N
             }
         )
     padding = len(numbers) - int(np.count_nonzero(numbers))
-    return {"name": name, "length": len(numbers), "padding": padding, "segments": found}
+    return {"name": name, "length": len(numbers), "padding": padding, "segments": drawn}
 
 
 def row_part(row: Mapping[str, Any], key: str) -> tuple[Any, Any, Any] | None:
@@ -79,12 +83,12 @@ def row_part(row: Mapping[str, Any], key: str) -> tuple[Any, Any, Any] | None:
 
 
 def _described(row: Mapping[str, list], sides: Sequence[Sequence[str]], features: Features) -> list:
-    found = []
+    described = []
     for side in sides:
         if part := row_part(row, side[-1]):
             loss = None if part[2] is None else part[2].tolist()
-            found.append(_side("+".join(side), features[side[-1]], part[0], part[1], loss))
-    return found
+            described.append(_side("+".join(side), features[side[-1]], part[0], part[1], loss))
+    return described
 
 
 def some_rows(plan: Plan, sides: Sequence[Sequence[str]], features: Features) -> list[list[dict]]:
@@ -93,8 +97,10 @@ def some_rows(plan: Plan, sides: Sequence[Sequence[str]], features: Features) ->
     if not (count := min(cursor.ready(), _CANDIDATES)):
         return []
     block = cursor.take(count)
-    found = [column for key, column in block.features.items() if key.endswith("segment_ids")]
-    counts = [columns.to_numpy(columns.values(c)).reshape(count, -1).max(axis=1) for c in found]
+    segment_ids = [column for key, column in block.features.items() if key.endswith("segment_ids")]
+    counts = [
+        columns.to_numpy(columns.values(c)).reshape(count, -1).max(axis=1) for c in segment_ids
+    ]
     chosen = np.argsort(np.max(counts, axis=0), kind="stable")[[count // 2, -1, 0]]
     rows = [block.data[index].as_py() for index in dict.fromkeys(chosen.tolist())]
     return [_described(row, sides, features) for row in rows]

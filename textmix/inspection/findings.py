@@ -8,7 +8,10 @@ from textmix.inspection.text import printable
 from textmix.order import dealing
 from textmix.preprocessors import eos
 
-MANY_EPOCHS, HEAVY_CUT, MANY_UNKNOWN, MOST_DROPPED = 4, 0.1, 0.01, 0.5
+MANY_EPOCHS = 4
+HEAVY_CUT = 0.1
+MANY_UNKNOWN = 0.01
+MOST_DROPPED = 0.5
 MET_SHARE = 0.9
 _NAMED = 5
 
@@ -120,7 +123,7 @@ def warnings(
     faults = [
         (task["name"], *fault) for task in tasks for fault in _faults(task, planned, is_exact, unit)
     ]
-    found = []
+    notices = []
     for kind, (title, remedy) in _KINDS.items():
         cases: dict[str, list[str]] = {}
         for name, _, _, details in sorted((f for f in faults if f[1] == kind), key=lambda f: -f[2]):
@@ -129,7 +132,7 @@ def warnings(
             named = [f"{name} ({', '.join(d)})" if d else name for name, d in cases.items()]
             more = f", and {len(named) - _NAMED} more" if len(named) > _NAMED else ""
             message = f"{', '.join(named[:_NAMED])}{more}."
-            found.append(
+            notices.append(
                 {
                     "kind": kind,
                     "title": title,
@@ -138,4 +141,4 @@ def warnings(
                     "tasks": list(cases),
                 }
             )
-    return found
+    return notices

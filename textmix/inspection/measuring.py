@@ -85,7 +85,8 @@ def _ids(block: Block, key: str) -> np.ndarray:
 
 def _trimming(legs: list[Leg], key: str, feature: Feature) -> tuple[np.ndarray | None, float]:
     """Returns a feature's lengths before it was first cut, and the share that all cuts leave."""
-    untrimmed, kept = None, 1.0
+    untrimmed = None
+    kept = 1.0
     for leg in legs:
         following = [transform.name for transform, _, _ in leg.changes[1:]]
         for index, (transform, before, after) in enumerate(leg.changes):
@@ -101,7 +102,8 @@ def _trimming(legs: list[Leg], key: str, feature: Feature) -> tuple[np.ndarray |
 
 
 def _eos_fault(legs: list[Leg], key: str, feature: Feature) -> str | None:
-    block, eos_id = legs[-1].block, feature.vocabulary.eos_id
+    block = legs[-1].block
+    eos_id = feature.vocabulary.eos_id
     if not (feature.add_eos and feature.rank == 1 and dtype_of(feature).is_integer and len(block)):
         return None
     names = [transform.name for leg in legs for transform, _, _ in leg.changes]
@@ -113,8 +115,10 @@ def _eos_fault(legs: list[Leg], key: str, feature: Feature) -> str | None:
 
 
 def _tokens(legs: list[Leg], key: str, feature: Feature) -> Tokens:
-    block, vocabulary = legs[-1].block, feature.vocabulary
-    lengths, ids = columns.lengths(block[key]), _ids(block, key)
+    block = legs[-1].block
+    vocabulary = feature.vocabulary
+    lengths = columns.lengths(block[key])
+    ids = _ids(block, key)
     untrimmed, kept = _trimming(legs, key, feature)
     unk_id = vocabulary.unk_id if dtype_of(feature).is_integer else None
     known = unk_id not in (None, vocabulary.eos_id, vocabulary.pad_id)

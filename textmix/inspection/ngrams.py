@@ -32,7 +32,8 @@ class _Folding(NamedTuple):
 
 @functools.cache
 def _folding() -> _Folding:
-    folded, alone = [], np.zeros(_CODE_POINTS, bool)
+    folded = []
+    alone = np.zeros(_CODE_POINTS, bool)
     for point, character in enumerate(map(chr, range(_CODE_POINTS))):
         plain = ""
         if unicodedata.category(character)[0] in "LNM":
@@ -49,7 +50,9 @@ def _folding() -> _Folding:
 def _fold(text: np.ndarray, folding: _Folding, out: np.ndarray) -> int:
     """Writes the letters of UTF-8 text and an end mark to `out`. Returns their number."""
     offsets, letters, alone = folding
-    size, position, flag = 0, 0, _STARTS_WORD
+    size = 0
+    position = 0
+    flag = _STARTS_WORD
     while position < len(text):
         point: Any = np.int64(text[position])
         position += 1
@@ -57,7 +60,9 @@ def _fold(text: np.ndarray, folding: _Folding, out: np.ndarray) -> int:
             more = 3 if point >= 0xF0 else 2 if point >= 0xE0 else 1
             point = point & (0x3F >> more) if point >= 0xC0 else _CODE_POINTS
             while more and position < len(text) and text[position] & 0xC0 == 0x80:
-                point, position, more = point << 6 | text[position] & 0x3F, position + 1, more - 1
+                point = point << 6 | text[position] & 0x3F
+                position += 1
+                more -= 1
             point = _CODE_POINTS if more else point
         if point >= _CODE_POINTS or offsets[point] == offsets[point + 1]:
             flag = _STARTS_WORD
@@ -66,7 +71,9 @@ def _fold(text: np.ndarray, folding: _Folding, out: np.ndarray) -> int:
         for index in range(
             offsets[point], min(offsets[point + 1], offsets[point] + position - size)
         ):
-            out[size], size, flag = letters[index] | flag, size + 1, 0
+            out[size] = letters[index] | flag
+            size += 1
+            flag = 0
         flag = _STARTS_WORD if alone[point] else 0
     out[size] = _STARTS_WORD
     return size
@@ -82,10 +89,10 @@ def _hash(letters: np.ndarray, start: int, stop: int, value: np.uint64) -> np.ui
 
 @compiled
 def _hashes(letters: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    found = np.empty(len(starts), np.uint64)
+    hashes = np.empty(len(starts), np.uint64)
     for index in range(len(starts)):
-        found[index] = _hash(letters, starts[index], stops[index], np.uint64(0))
-    return found
+        hashes[index] = _hash(letters, starts[index], stops[index], np.uint64(0))
+    return hashes
 
 
 class _Tables(NamedTuple):
@@ -109,7 +116,8 @@ class _Tables(NamedTuple):
 def _search(data: np.ndarray, edges: np.ndarray, folding: _Folding, tables: _Tables) -> np.ndarray:
     prefix_letters, possible, prefixes, lengths, hashes = tables
     letters = np.empty(np.diff(edges).max() + 1, np.uint32)
-    found, mask = [], np.uint64(len(possible) - 1)
+    hits = []
+    mask = np.uint64(len(possible) - 1)
     for text in range(len(edges) - 1):
         size = _fold(data[edges[text] : edges[text + 1]], folding, letters)
         for start in range(size - prefix_letters + 1):
@@ -124,11 +132,12 @@ def _search(data: np.ndarray, edges: np.ndarray, folding: _Folding, tables: _Tab
                 if prefixes[entry] != prefix or stop > size:
                     break
                 if letters[stop] & _STARTS_WORD:
-                    value, done = _hash(letters, done, stop, value), stop
+                    value = _hash(letters, done, stop, value)
+                    done = stop
                     run = np.searchsorted(hashes, value)
                     if run < len(hashes) and hashes[run] == value:
-                        found.append(text * len(hashes) + run)
-    return np.array(found, np.int64)
+                        hits.append(text * len(hashes) + run)
+    return np.array(hits, np.int64)
 
 
 def _bytes(texts: pa.Array) -> np.ndarray:
@@ -145,7 +154,10 @@ class Index:
     """
 
     def __init__(self, texts: list[bytes], words: int):
-        parts, starts, stops, total = [np.zeros(0, np.uint32)], [], [], 0
+        parts = [np.zeros(0, np.uint32)]
+        starts = []
+        stops = []
+        total = 0
         for text in texts:
             out = np.empty(len(text) + 1, np.uint32)
             size = _fold(np.frombuffer(text, np.uint8), _folding(), out)
@@ -157,11 +169,13 @@ class Index:
         self.texts = np.repeat(np.arange(len(texts)), list(map(len, starts)) or 0)
         self._letters = letters = np.concatenate(parts)
         none = np.zeros(0, np.int64)
-        self._starts, self._stops = np.concatenate([none, *starts]), np.concatenate([none, *stops])
+        self._starts = np.concatenate([none, *starts])
+        self._stops = np.concatenate([none, *stops])
         hashes, self.runs = np.unique(
             _hashes(letters, self._starts, self._stops), return_inverse=True
         )
-        lengths, self.size = self._stops - self._starts, len(hashes)
+        lengths = self._stops - self._starts
+        self.size = len(hashes)
         prefix_letters = int(lengths.min(initial=_PREFIX_LETTERS))
         prefixes = _hashes(letters, self._starts, self._starts + prefix_letters)
         pairs = np.unique(np.stack([prefixes, lengths.astype(np.uint64)], 1), axis=0)
@@ -175,8 +189,8 @@ class Index:
         """Returns the index of a text and the number of a run, for each run that a text holds."""
         if not len(texts) or not self.size:
             return np.zeros(0, np.int64), np.zeros(0, np.int64)
-        found = _search(_bytes(texts), columns.offsets(texts), _folding(), self._tables)
-        return np.divmod(np.unique(found), self.size)
+        hits = _search(_bytes(texts), columns.offsets(texts), _folding(), self._tables)
+        return np.divmod(np.unique(hits), self.size)
 
     def words(self, position: int) -> str:
         """Returns the run at an index of `runs`, as plain words."""

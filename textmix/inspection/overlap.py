@@ -84,7 +84,8 @@ class TaskText:
     def texts(self, block: Block) -> Iterator[tuple[pa.Array, np.ndarray]]:
         """Yields each feature's texts, and the index of each text's example."""
         for key in self._keys:
-            column, owners = block[key], np.arange(len(block))
+            column = block[key]
+            owners = np.arange(len(block))
             while pa.types.is_large_list(column.type):
                 if pa.types.is_integer(column.type.value_type):
                     decode = self._features[key].vocabulary.decode
@@ -96,9 +97,9 @@ class TaskText:
                 yield column, owners
 
     def locate(self, place: int) -> "Place":
-        found = self._plan.locate(place) if self._plan.locate else None
-        if isinstance(found, Location):
-            return Place(self.name, found.path, found.number)
+        location = self._plan.locate(place) if self._plan.locate else None
+        if isinstance(location, Location):
+            return Place(self.name, location.path, location.number)
         return Place(self.name, None, None)
 
     def ids(self, documents: Documents) -> list[str]:
@@ -170,8 +171,8 @@ def _scan(index: ngrams.Index, training: Sequence[TaskText]) -> tuple[np.ndarray
     """
 
     def search(task: TaskText, block: Block) -> list[tuple[np.ndarray, np.ndarray]]:
-        found = [(owners, *index.search(texts)) for texts, owners in task.texts(block)]
-        return [(runs, block.meta[owners[texts]]) for owners, texts, runs in found]
+        hits = [(owners, *index.search(texts)) for texts, owners in task.texts(block)]
+        return [(runs, block.meta[owners[texts]]) for owners, texts, runs in hits]
 
     seen = np.full((index.size, 2), -1)
     matching = []
@@ -179,14 +180,15 @@ def _scan(index: ngrams.Index, training: Sequence[TaskText]) -> tuple[np.ndarray
         documents: Documents = {}
         jobs = ((functools.partial(search, task, block), len(block)) for block in task.blocks())
         with tqdm.tqdm(desc=task.name, unit=" examples", delay=1, leave=False, disable=None) as bar:
-            for found, count in threads.in_parallel(jobs, threads.lookahead(1)):
+            for hits, count in threads.in_parallel(jobs, threads.lookahead(1)):
                 bar.update(count)
-                for runs, meta in found:
+                for runs, meta in hits:
                     places = meta[:, PLACE]
                     documents.update(meta[:, [PLACE, DOCUMENT]].tolist())
                     runs, first = np.unique(runs, return_index=True)
                     new = seen[runs, 0] < 0
-                    seen[runs[new], 0], seen[runs[new], 1] = number, places[first[new]]
+                    seen[runs[new], 0] = number
+                    seen[runs[new], 1] = places[first[new]]
         matching.append(documents)
     return seen, matching
 
@@ -194,7 +196,9 @@ def _scan(index: ngrams.Index, training: Sequence[TaskText]) -> tuple[np.ndarray
 def find(training: Sequence[TaskText], evaluation: Sequence[TaskText], words: int) -> Findings:
     """Holds the evaluation splits in memory, and reads the training data once."""
     places: list[Any] = []
-    texts, owners, ends = [], [], [0]
+    texts = []
+    owners = []
+    ends = [0]
     for task in evaluation:
         for block in task.blocks():
             for column, examples in task.texts(block):

@@ -76,9 +76,9 @@ def _notes(
 
 def _task(task: Measured, limits: Mapping[str, int]) -> dict[str, Any]:
     features = {
-        key: found | {"eos": tokens.eos}
+        key: summary | {"eos": tokens.eos}
         for key, tokens in task.features.items()
-        if (found := lengths.summary([(tokens, 1.0)], limits[key]))
+        if (summary := lengths.summary([(tokens, 1.0)], limits[key]))
     }
     cut = task.discarded + sum(each.cut for each in task.features.values())
     unknown = [each.unknown for each in task.features.values() if each.unknown is not None]

@@ -153,8 +153,8 @@ def parts_of(compiler: Compiler, task: Provider, outputs: Outputs, share: float)
 def _through(plan: Plan, transform: Transform, block: Block) -> Block:
     """Applies a transform as a plan does, so that an error names the example."""
     alone = dataclasses.replace(plan, start=lambda state: iter([(block, None)]), steps=())
-    found = [each for each, _ in alone.then(transform).open()]
-    return blocks.concatenate(found) if found else Block.of(specs.empty(transform.schema.spec))
+    results = [each for each, _ in alone.then(transform).open()]
+    return blocks.concatenate(results) if results else Block.of(specs.empty(transform.schema.spec))
 
 
 def _leg(parts: list[Part], size: int, count_to: int) -> Leg:
@@ -178,10 +178,10 @@ def _leg(parts: list[Part], size: int, count_to: int) -> Leg:
         results.append((part, block))
 
     def count() -> int | None:
-        found = read
-        while found <= count_to and (ready := cursor.ready()):
-            found += sum(map(len, cursor.parts(ready)))
-        return None if cursor.ready() else found
+        counted = read
+        while counted <= count_to and (ready := cursor.ready()):
+            counted += sum(map(len, cursor.parts(ready)))
+        return None if cursor.ready() else counted
 
     return Leg(changes, results, read, whole, count)
 

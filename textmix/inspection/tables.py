@@ -44,24 +44,28 @@ def settings(report: Report) -> str:
 
 
 def remarks(report: Report) -> list[str]:
-    size, starts, found = report["sample_size"], report["stages"], []
+    size = report["sample_size"]
+    starts = report["stages"]
+    sentences = []
     if report["steps_per_epoch"] is not None:
         steps = number(report["steps_per_epoch"], True)
-        found.append(f"One epoch, with every example once, takes {steps} steps.")
+        sentences.append(f"One epoch, with every example once, takes {steps} steps.")
     if len(starts) > 1:
         points = ", ".join(f"{start:,}" for start in starts[1:])
         span = "the whole run" if report["steps"] else "the first stage"
-        found.append(f"The rates change at {points} {report['stage_unit']}. Shares are of {span}.")
+        sentences.append(
+            f"The rates change at {points} {report['stage_unit']}. Shares are of {span}."
+        )
     if report["run"] and report["run"]["steps"] < report["steps"]:
         steps = number(report["run"]["steps"], not is_exact(report))
-        found.append(f"The data is spent after {steps} steps, and the run ends there.")
+        sentences.append(f"The data is spent after {steps} steps, and the run ends there.")
     if is_exact(report):
-        found.append("The whole run was scheduled, so its tokens and epochs are exact.")
+        sentences.append("The whole run was scheduled, so its tokens and epochs are exact.")
     if report["sampled"]:
-        found.append(f"~ marks an estimate, from a sample of {size:,} examples.")
+        sentences.append(f"~ marks an estimate, from a sample of {size:,} examples.")
     else:
-        found.append(f"All {size:,} examples were read. ~ marks an estimate.")
-    return found + [printable(note, 2000) for note in report["notes"]]
+        sentences.append(f"All {size:,} examples were read. ~ marks an estimate.")
+    return sentences + [printable(note, 2000) for note in report["notes"]]
 
 
 def tasks_table(report: Report) -> Table:

@@ -15,10 +15,13 @@ def printable(text: str, limit: int = 400) -> str:
 
 def decoded(values: Any, feature: Feature) -> str:
     """Returns a feature's tokens as text, with each EOS marked, or else its numbers."""
-    vocabulary, values = feature.vocabulary, np.asarray(values)
+    vocabulary = feature.vocabulary
+    values = np.asarray(values)
     if feature.aligned_with or values.ndim != 1 or values.dtype.kind not in "iu":
         return str(values.tolist())
-    ids, parts, start = values.tolist(), [], 0
+    ids = values.tolist()
+    parts = []
+    start = 0
     for end in [*(i for i, token in enumerate(ids) if token == vocabulary.eos_id), len(ids)]:
         if not isinstance(text := vocabulary.decode(ids[start:end]), str):
             return str(ids)

@@ -24,18 +24,18 @@ def _plain(value: Any) -> Any:
 
 
 def _shown(key: str, value: Any, features: Features) -> dict[str, Any]:
-    found = {"feature": printable(key), "text": printable(str(_plain(value)))}
+    shown = {"feature": printable(key), "text": printable(str(_plain(value)))}
     tokens = key in features and not features[key].aligned_with
     if tokens and isinstance(value, list) and all(type(v) is int for v in value):
         text = decoded(np.array(value[:_TOKENS], np.int64), features[key])
         text = printable(text) + " …" * (len(value) > _TOKENS)
-        return found | {"text": text, "length": len(value), "ids": value[:_IDS]}
-    return found
+        return shown | {"text": text, "length": len(value), "ids": value[:_IDS]}
+    return shown
 
 
 def trace(legs: list[Leg], features: Features) -> list[dict[str, Any]]:
     """Follows the first example that lasts to the end of each leg, or else the first of all."""
-    found: list[dict[str, Any]] = []
+    traced: list[dict[str, Any]] = []
     before: dict[str, Any] = {}
     for leg in legs:
         places = [block.meta[0, PLACE] for _, block in leg.results if len(block)]
@@ -46,7 +46,7 @@ def trace(legs: list[Leg], features: Features) -> list[dict[str, Any]]:
                 example = columns.take(block.data, np.array([index]))[0].as_py()
             example = example if isinstance(example, Mapping) else {"": example}
             changed = [k for k, value in example.items() if k not in before or before[k] != value]
-            found.append(
+            traced.append(
                 {
                     "step": printable(part.name),
                     "per_example": part.slowness,
@@ -56,4 +56,4 @@ def trace(legs: list[Leg], features: Features) -> list[dict[str, Any]]:
                 }
             )
             before = dict(example)
-    return found
+    return traced

@@ -79,39 +79,44 @@ def _arguments(values: flags.FlagValues, overrides: Mapping[str, Any]) -> dict[s
             "The data flags are not ready. Call textmix.define_flags() at the top of the binary, "
             "and read the data inside the function that absl.app.run calls."
         )
-    found = {name: flag.default for name, flag in DATA_FLAGS.items()}
-    found |= {name: values[name].value for name in ours} | dict(overrides)
-    folders, allow_stale = found.pop("tasks_additional_cache_dirs"), found.pop("allow_stale")
+    arguments = {name: flag.default for name, flag in DATA_FLAGS.items()}
+    arguments |= {name: values[name].value for name in ours} | dict(overrides)
+    folders = arguments.pop("tasks_additional_cache_dirs")
+    allow_stale = arguments.pop("allow_stale")
     directories.add_global_cache_dirs(folders, allow_stale=allow_stale)
-    if folder := found.pop("tfds_data_dir"):
+    if folder := arguments.pop("tfds_data_dir"):
         tfdata.tfds_loader.set_tfds_data_dir_override(folder)
-    modules = found.pop("module_import")
+    modules = arguments.pop("module_import")
     import_modules([modules] if isinstance(modules, str) else modules)
-    if (name := found.pop("mixture_or_task")) is None:
+    if (name := arguments.pop("mixture_or_task")) is None:
         hint = choices("", [*providers.MIXTURES, *providers.TASKS], "registered names")
         raise TextmixError(f"Name a task or mixture with --mixture_or_task=NAME. {hint}")
-    found["name"] = provider = providers.find(name)
-    features, lengths = provider.output_features, found["sequence_length"]
+    arguments["name"] = provider = providers.find(name)
+    features = provider.output_features
+    lengths = arguments["sequence_length"]
     given = "sequence_length" in overrides or (lengths and values["sequence_length"].present)
     if lengths and not given:  # A binary's default cannot know which features a task has.
-        found["sequence_length"] = {key: size for key, size in lengths.items() if key in features}
-    converter, pack = found["feature_converter"], found.pop("pack")
-    strategy, overflow, bos_id = (found.pop(name) for name in _CONVERTER_OPTIONS)
+        arguments["sequence_length"] = {
+            key: size for key, size in lengths.items() if key in features
+        }
+    converter = arguments["feature_converter"]
+    pack = arguments.pop("pack")
+    strategy, overflow, bos_id = (arguments.pop(name) for name in _CONVERTER_OPTIONS)
     if isinstance(converter, str):
         packing = packing_named(strategy, overflow, pack)
         converter = converter_named(converter, features, packing, bos_id)
-        found["feature_converter"] = converter
+        arguments["feature_converter"] = converter
     elif strategy or overflow or bos_id is not None:
         raise TextmixError(
             "This binary chooses its own converter, so --packing, --overflow and --bos_id would "
             "change nothing. Leave them out."
         )
-    if not pack and found["batch_size"] is not None and converter is None:
+    if not pack and arguments["batch_size"] is not None and converter is None:
         raise TextmixError("Batches without a converter are packed. Drop --nopack, or name one.")
-    if not found["sequence_length"] and (converter or found["batch_size"] is not None):
+    if not arguments["sequence_length"] and (converter or arguments["batch_size"] is not None):
         example = ",".join(f"{key}=512" for key, each in features.items() if not each.aligned_with)
         raise TextmixError(f"Rows need lengths. Pass, for example, --sequence_length={example}.")
-    return found
+    return arguments
 
 
 def dataset_from_flags(

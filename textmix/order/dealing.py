@@ -82,7 +82,8 @@ def _to_lightest(sizes: np.ndarray, loads: np.ndarray) -> np.ndarray:
     for leaf in range(leaves):
         winners[leaves + leaf] = min(leaf, len(loads) - 1)
     for node in range(leaves - 1, 0, -1):
-        left, right = winners[2 * node], winners[2 * node + 1]
+        left = winners[2 * node]
+        right = winners[2 * node + 1]
         winners[node] = right if loads[right] < loads[left] else left
     owners = np.empty(len(sizes), np.int32)
     for unit in range(len(sizes)):
@@ -90,7 +91,8 @@ def _to_lightest(sizes: np.ndarray, loads: np.ndarray) -> np.ndarray:
         loads[lane] += sizes[unit]
         node = (leaves + lane) // 2
         while node:
-            left, right = winners[2 * node], winners[2 * node + 1]
+            left = winners[2 * node]
+            right = winners[2 * node + 1]
             winners[node] = right if loads[right] < loads[left] else left
             node //= 2
     return owners

@@ -28,9 +28,10 @@ def started_features(schema: Schema, features: Features) -> list[str]:
 def is_lacking(column: pa.Array, bos_id: int | None) -> np.ndarray:
     """Says for each row whether it is empty or starts with another token."""
     lengths = columns.lengths(column)
-    found, starts = lengths == 0, columns.offsets_of(lengths)[:-1]
-    found[lengths > 0] = columns.to_numpy(columns.values(column))[starts[lengths > 0]] != bos_id
-    return found
+    lacking = lengths == 0
+    starts = columns.offsets_of(lengths)[:-1]
+    lacking[lengths > 0] = columns.to_numpy(columns.values(column))[starts[lengths > 0]] != bos_id
+    return lacking
 
 
 def _prepended(column: pa.Array, value: int, lacking: np.ndarray) -> pa.Array:
@@ -76,23 +77,25 @@ def steps_for(
             spec[name] = spec[name].with_shape([None])
 
     def run(block: Block) -> Block:
-        found = block.features
+        features = block.features
         for key, bos_id in bos_ids.items():
-            lacking = is_lacking(found[key], bos_id)
+            lacking = is_lacking(features[key], bos_id)
             for opening in other_openings:
-                lacking &= ~_starts_with(found[key], opening)
-            found[key] = _prepended(found[key], bos_id, lacking)
-            found |= {name: _prepended(found[name], 0, lacking) for name in schema.followers(key)}
-        return block.with_features(found)
+                lacking &= ~_starts_with(features[key], opening)
+            features[key] = _prepended(features[key], bos_id, lacking)
+            features |= {
+                name: _prepended(features[name], 0, lacking) for name in schema.followers(key)
+            }
+        return block.with_features(features)
 
     def in_graph(example: dict[str, Any]) -> dict[str, Any]:
-        found = dict(example)
+        features = dict(example)
         for key, bos_id in bos_ids.items():
             count = 1 - tf.reduce_sum(tf.cast(example[key][:1] == bos_id, tf.int32))
             for name in (key, *schema.followers(key)):
-                first = tf.cast([bos_id if name == key else 0], found[name].dtype)
-                found[name] = tf.concat([first[:count], found[name]], 0)
-        return found
+                first = tf.cast([bos_id if name == key else 0], features[name].dtype)
+                features[name] = tf.concat([first[:count], features[name]], 0)
+        return features
 
     def graph(dataset: tf.data.Dataset) -> tf.data.Dataset:
         return dataset.map(in_graph)

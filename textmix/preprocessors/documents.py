@@ -88,7 +88,8 @@ def in_pieces(block: Block, size: int | None) -> Block:
     """Cuts each document into the fewest pieces of at most `size` tokens, all about as long."""
     lengths = columns.lengths(block["targets"])
     counts = np.ones_like(lengths) if size is None else -(-lengths // size)
-    origins, nth = np.repeat(np.arange(len(block)), counts), columns.positions(counts)
+    origins = np.repeat(np.arange(len(block)), counts)
+    nth = columns.positions(counts)
     starts, ends = (lengths[origins] * edge // counts[origins] for edge in (nth, nth + 1))
     flat = columns.values(block["targets"])
     return _as_rows(block, flat, ends - starts, origins, starts, np.cumsum(counts) - 1)
@@ -99,10 +100,12 @@ def _joined(opener: Opener, size: int, state: State) -> Stream:
     within, skip = state or (None, 0)
     cursor = Cursor(opener, within)
     while True:
-        count, tokens = 0, -skip
+        count = 0
+        tokens = -skip
         for block in cursor.ahead():
             if len(block):
-                count, tokens = count + len(block), tokens + len(columns.values(block["targets"]))
+                count += len(block)
+                tokens += len(columns.values(block["targets"]))
             if count and tokens >= size:
                 break
         if not count:
@@ -115,7 +118,8 @@ def _joined(opener: Opener, size: int, state: State) -> Stream:
         done = int(np.searchsorted(edges, used, "right")) - 1
         block = Block(block.data, block.meta, cursor.take(done).tally if done else block.tally[:0])
         flat = columns.values(block["targets"]).slice(skip, used)
-        sizes, owners = np.minimum(used - starts, size), (edges[1:] - 1) // size
+        sizes = np.minimum(used - starts, size)
+        owners = (edges[1:] - 1) // size
         rows = _as_rows(block, flat, sizes, origins, starts - edges[origins], owners)
         skip = used - int(edges[done])
         yield rows, [cursor.state, skip]

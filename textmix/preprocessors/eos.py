@@ -59,15 +59,18 @@ class Ending:
         return cls(eos_id, sorted(ids - {eos_id, vocabulary.unk_id}))
 
     def found_in(self, column: pa.Array) -> np.ndarray:
-        flat, lengths = columns.to_numpy(columns.values(column)), columns.lengths(column)
-        edges, found = columns.offsets_of(lengths), np.zeros(len(column), bool)
+        flat = columns.to_numpy(columns.values(column))
+        lengths = columns.lengths(column)
+        edges = columns.offsets_of(lengths)
+        ends_with_eos = np.zeros(len(column), bool)
         rows = np.flatnonzero(lengths)
         last = edges[rows + 1] - 1
         while len(rows):
-            found[rows] = flat[last] == self.eos_id
+            ends_with_eos[rows] = flat[last] == self.eos_id
             further = np.isin(flat[last], self.blanks) & (last > edges[rows])
-            rows, last = rows[further], last[further] - 1
-        return found
+            rows = rows[further]
+            last = last[further] - 1
+        return ends_with_eos
 
     def found_in_graph(self, tokens: tf.Tensor) -> tf.Tensor:
         blank = tf.reduce_any(tokens[:, None] == tf.constant(self.blanks, tokens.dtype), axis=1)
@@ -94,7 +97,8 @@ def _limits(schema: Schema, key: str, length: trimming.Length) -> list[int | Non
 
 def _followed(column: pa.Array, wanted: np.ndarray) -> pa.Array:
     """Gives an aligned feature a value for EOS, where it lacks one: its last value, or 0."""
-    lengths, flat = columns.lengths(column), columns.to_numpy(columns.values(column))
+    lengths = columns.lengths(column)
+    flat = columns.to_numpy(columns.values(column))
     short = lengths == wanted - 1
     last = np.where(lengths > 0, np.cumsum(lengths) - 1, len(flat))[short]
     ends = np.append(flat, np.zeros(1, flat.dtype))[last]
@@ -193,25 +197,25 @@ def _append_steps(schema: Schema, features: Features) -> list[Step]:
             )
 
     def run(block: Block) -> Block:
-        found = block.features
+        updated = block.features
         for key, eos_id in eos_ids.items():
-            found[key] = _appended(found[key], eos_id, endings[key])
+            updated[key] = _appended(updated[key], eos_id, endings[key])
             for name in schema.followers(key):
-                found[name] = _followed(found[name], columns.lengths(found[key]))
-        return block.with_features(found)
+                updated[name] = _followed(updated[name], columns.lengths(updated[key]))
+        return block.with_features(updated)
 
     def in_graph(example: dict[str, Any]) -> dict[str, Any]:
-        found = dict(example)
+        updated = dict(example)
         for key, eos_id in eos_ids.items():
-            end = tf.constant([eos_id], found[key].dtype)
+            end = tf.constant([eos_id], updated[key].dtype)
             if ending := endings[key]:
-                end = end[tf.cast(ending.found_in_graph(found[key]), tf.int32) :]
-            found[key] = tf.concat([found[key], end], 0)
+                end = end[tf.cast(ending.found_in_graph(updated[key]), tf.int32) :]
+            updated[key] = tf.concat([updated[key], end], 0)
             for name in schema.followers(key):
-                last = tf.concat([tf.zeros(1, found[name].dtype), found[name]], 0)[-1:]
-                missing = tf.size(found[key]) - tf.size(found[name])
-                found[name] = tf.concat([found[name], last[:missing]], 0)
-        return found
+                last = tf.concat([tf.zeros(1, updated[name].dtype), updated[name]], 0)[-1:]
+                missing = tf.size(updated[key]) - tf.size(updated[name])
+                updated[name] = tf.concat([updated[name], last[:missing]], 0)
+        return updated
 
     def on_spans(spans: Spans) -> Spans:
         ended = dict(spans)
@@ -255,7 +259,7 @@ def append_eos_after_trim(
     """Trims each output feature that has `add_eos` so that EOS fits, and appends EOS."""
 
     def steps(schema: Schema) -> list[Step]:
-        found, schema = roles.prepared(schema, output_features)
-        return found + steps_for(schema, output_features, sequence_length or {})
+        preparation, schema = roles.prepared(schema, output_features)
+        return preparation + steps_for(schema, output_features, sequence_length or {})
 
     return extending.extend(dataset, steps)

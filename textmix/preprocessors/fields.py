@@ -96,8 +96,8 @@ def _field(example: Any, name: str, user: str) -> Any:
     Failing an exact match, it is the one whose name differs only in case or spacing.
     """
     if not isinstance(example, Mapping):
-        found = getattr(example, "spec", example)
-        raise TextmixError(f"{user} needs examples that are dicts of features, not {found}.")
+        spec = getattr(example, "spec", example)
+        raise TextmixError(f"{user} needs examples that are dicts of features, not {spec}.")
     if name in example:
         return example[name]
     known = flatten_dict(example, ".")

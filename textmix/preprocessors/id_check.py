@@ -64,11 +64,11 @@ def cast_steps(schema: Schema, features: Mapping[str, Feature], source: Schema) 
             spec[key] = specs.dense(spec[key].shape, wanted)
 
     def run(block: Block) -> Block:
-        found = block.features
+        updated = block.features
         for key, dtype in dtypes.items():
             values = columns.to_numpy(columns.values(block[key]))
-            found[key] = columns.rows(_cast(values, key, dtype), columns.lengths(block[key]))
-        return block.with_features(found)
+            updated[key] = columns.rows(_cast(values, key, dtype), columns.lengths(block[key]))
+        return block.with_features(updated)
 
     return [Step("cast ids", schema.with_spec(spec), run, use=FieldUse(dtypes))] if dtypes else []
 

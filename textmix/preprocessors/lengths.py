@@ -49,7 +49,8 @@ def filter_by_length(
     """
     if not all(isinstance(bounds, Mapping | None) for bounds in (min_length, max_length)):
         raise TextmixError("Give the bounds by feature, as max_length={'targets': 512}.")
-    low, high = min_length or {}, max_length or {}
+    low = min_length or {}
+    high = max_length or {}
     bounds = {key: (low.get(key, 0), high.get(key, 2**31 - 1)) for key in (*low, *high)}
     if not bounds or any(least > most for least, most in bounds.values()):
         raise TextmixError(

@@ -58,7 +58,8 @@ def map_over_dataset(
         )
     if num_seeds is not None:
         check_positive("num_seeds", num_seeds)
-    function, count = fn, num_seeds or 0
+    function = fn
+    count = num_seeds or 0
 
     @functools.wraps(function)
     def preprocessor(dataset: tf.data.Dataset, *args: Any, **kwargs: Any) -> tf.data.Dataset:

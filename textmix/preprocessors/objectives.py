@@ -50,10 +50,10 @@ def _over_pieces(
         return block.with_features(make(block))
 
     def steps(schema: Schema) -> list[Step]:
-        found, schema = roles.prepared(schema, features)
+        preparation, schema = roles.prepared(schema, features)
         first = documents.documents_step(schema, name)
         after = schema.with_spec(dict.fromkeys(keys, first.schema.spec["targets"]))
-        return [*found, first, Step(name, after, run)]
+        return [*preparation, first, Step(name, after, run)]
 
     return extending.extend(dataset, steps)
 
@@ -104,7 +104,8 @@ def masked_lm(
     """
     documents.check_share("noise_density", noise_density)
     vocabulary = documents.vocabulary_of(output_features, _PAIR, "masked_lm")
-    (mask,), seed = _marks(vocabulary, mask_id, 1, "mask_id"), seeds.next_seed()
+    (mask,) = _marks(vocabulary, mask_id, 1, "mask_id")
+    seed = seeds.next_seed()
     special = (vocabulary.bos_id, vocabulary.eos_id, vocabulary.pad_id)
     spared = [each for each in special if each is not None]
 
@@ -114,13 +115,16 @@ def masked_lm(
         flat[(documents.draws(block, lengths, seed) < noise_density) & ~np.isin(flat, spared)] = (
             mask
         )
-        found = block.features | {"inputs": columns.rows(flat, lengths)}
-        return documents.without_inputs(block).with_features(found)
+        features = block.features | {"inputs": columns.rows(flat, lengths)}
+        return documents.without_inputs(block).with_features(features)
 
     def steps(schema: Schema) -> list[Step]:
-        found, schema = roles.prepared(schema, output_features)
+        preparation, schema = roles.prepared(schema, output_features)
         inputs = documents.token_spec(schema, "masked_lm")
-        return [*found, Step("masked_lm", schema.with_spec({**schema.spec, "inputs": inputs}), run)]
+        return [
+            *preparation,
+            Step("masked_lm", schema.with_spec({**schema.spec, "inputs": inputs}), run),
+        ]
 
     return extending.extend(dataset, steps)
 
@@ -155,7 +159,8 @@ def fill_in_the_middle(
     documents.check_share("rate", rate, ends=True)
     documents.check_share("suffix_first_rate", suffix_first_rate, ends=True)
     vocabulary = documents.vocabulary_of(output_features, ("targets",), name)
-    sentinels, seed = _marks(vocabulary, sentinel_ids, 3, "sentinel_ids"), seeds.next_seed()
+    sentinels = _marks(vocabulary, sentinel_ids, 3, "sentinel_ids")
+    seed = seeds.next_seed()
     room = documents.room(output_features, sequence_length, "targets", name)
     if room is not None and room < 4:
         raise TextmixError(f"{name} adds 3 sentinels, which fill {sequence_length}. Raise it.")
@@ -163,7 +168,8 @@ def fill_in_the_middle(
     def make(block: Block) -> dict[str, pa.Array]:
         lengths = columns.lengths(tokens := block["targets"])
         draws = documents.draws(block, np.full(len(block), 4), seed).reshape(-1, 4).T
-        changed, kind = draws[0] < rate, columns.numpy_type(tokens.type.value_type)
+        changed = draws[0] < rate
+        kind = columns.numpy_type(tokens.type.value_type)
         start, end = np.sort((draws[2:] * (lengths + 1)).astype(np.int64), axis=0)
         start = np.where(changed & (draws[1] >= suffix_first_rate), start, 0)
         end = np.where(changed, end, lengths)
@@ -171,7 +177,8 @@ def fill_in_the_middle(
             columns.rows(np.full(changed.sum(), each, kind), changed.astype(np.int64))
             for each in sentinels
         )
-        prefix, suffix = columns.cut(tokens, start), columns.cut(tokens, lengths - end, end)
+        prefix = columns.cut(tokens, start)
+        suffix = columns.cut(tokens, lengths - end, end)
         middle = columns.cut(tokens, end - start, start)
         return {"targets": columns.join(pre, prefix, suf, suffix, mid, middle)}
 

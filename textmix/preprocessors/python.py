@@ -23,7 +23,8 @@ from textmix.preprocessors.trials import Results, Trial
 from textmix.tfdata import extending
 
 # Types come from this many results, or from fewer if this many examples give at least one.
-_SAMPLE_RESULTS, _SAMPLE_EXAMPLES = 64, 1000
+_SAMPLE_RESULTS = 64
+_SAMPLE_EXAMPLES = 1000
 _KEPT: Results = ({},)
 _USE = FieldUse(written=EVERY_FIELD, origins={})
 
@@ -193,7 +194,8 @@ class _Function:
             given = functools.cache(lambda: self._examples(block))
 
             def is_handed_on(index: int, path: Path) -> bool:
-                example, value = given()[index], results[index][path[0]]
+                example = given()[index]
+                value = results[index][path[0]]
                 return isinstance(example, Mapping) and repr(example.get(path[0])) == repr(value)
 
             for index, result in enumerate(results if not wanted.written else ()):
@@ -230,11 +232,11 @@ def _with_kept_fields(spec: specs.Spec, kept_records: list[Any]) -> specs.Spec:
 
 
 def _as_list(result: Any) -> Sequence[Mapping[str, Any]]:
-    found = () if result is None else result if isinstance(result, list) else [result]
-    for each in found:
+    examples = () if result is None else result if isinstance(result, list) else [result]
+    for each in examples:
         if not isinstance(each, Mapping):
             raise TextmixError(
                 f"it must return a dict, a list of dicts or None, not {each!r:.60}. For a function "
                 "that says which examples to keep, use filter_python."
             )
-    return found
+    return examples

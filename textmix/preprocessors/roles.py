@@ -17,7 +17,8 @@ Features = Mapping[str, Feature]
 def role_of(feature: Feature) -> PaddingSpec:
     if feature.aligned_with:
         return PaddingSpec(0, False, feature.aligned_with)
-    pad_id, eos_id = feature.vocabulary.pad_id, feature.vocabulary.eos_id
+    pad_id = feature.vocabulary.pad_id
+    eos_id = feature.vocabulary.eos_id
     strips = pad_id is not None and pad_id != eos_id
     bos_id = getattr(feature.vocabulary, "bos_id", None)
     return PaddingSpec(pad_id or 0, strips, None, bos_id, eos_id if feature.add_eos else None)

@@ -17,10 +17,12 @@ from textmix.tfdata import extending
 
 def _without_inner_eos(column: pa.Array) -> pa.Array:
     """Takes the last token off every text of a list but the last text."""
-    inner, counts = columns.values(column), columns.lengths(column)
+    inner = columns.values(column)
+    counts = columns.lengths(column)
     if pa.types.is_large_list(inner.type.value_type):
         return columns.rows(_without_inner_eos(inner), counts)
-    lengths, shortened = columns.lengths(inner), np.ones(len(inner), bool)
+    lengths = columns.lengths(inner)
+    shortened = np.ones(len(inner), bool)
     shortened[np.cumsum(counts)[counts > 0] - 1] = False
     kept = np.delete(columns.to_numpy(columns.values(inner)), np.cumsum(lengths)[shortened] - 1)
     return columns.rows(columns.rows(kept, lengths - shortened), counts)

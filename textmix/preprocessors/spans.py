@@ -50,9 +50,12 @@ class _Noise:
 @compiled
 def _partitions(totals: np.ndarray, counts: np.ndarray, draws: np.ndarray) -> np.ndarray:
     """Splits each total into `count` positive parts, each way equally likely (Floyd's sampling)."""
-    parts, is_cut, at = np.empty(len(draws), np.int64), np.zeros(totals.max() + 1, np.bool_), 0
+    parts = np.empty(len(draws), np.int64)
+    is_cut = np.zeros(totals.max() + 1, np.bool_)
+    at = 0
     for row in range(len(totals)):
-        total, count = totals[row], counts[row]
+        total = totals[row]
+        count = counts[row]
         for step in range(count - 1):
             top = total - count + 1 + step
             cut = 1 + int(draws[at + step] * top)
@@ -60,8 +63,10 @@ def _partitions(totals: np.ndarray, counts: np.ndarray, draws: np.ndarray) -> np
         start = 0
         for cut in range(1, total):
             if is_cut[cut]:
-                parts[at], is_cut[cut] = cut - start, False
-                start, at = cut, at + 1
+                parts[at] = cut - start
+                is_cut[cut] = False
+                start = cut
+                at += 1
         parts[at] = total - start
         at += 1
     return parts
@@ -73,7 +78,8 @@ def _corrupted(block: Block, noise: _Noise, top: int, seed: int) -> dict[str, pa
     tokens, spans = noise.counts(lengths)
     kept = _partitions(lengths - tokens, spans, documents.draws(block, spans, seed))
     hidden = _partitions(tokens, spans, documents.draws(block, spans, seeds.derive(seed)))
-    starts, sentinels = columns.offsets_of(kept + hidden)[:-1], top - columns.positions(spans)
+    starts = columns.offsets_of(kept + hidden)[:-1]
+    sentinels = top - columns.positions(spans)
 
     def with_sentinels(firsts: np.ndarray, sizes: np.ndarray, leading: bool) -> np.ndarray:
         edges = columns.offsets_of(sizes + 1)
@@ -129,7 +135,8 @@ def span_corruption(
             f"{_NAME} cuts documents to fill 'inputs', so it needs its length. Pass "
             "sequence_length, such as {'inputs': 512, 'targets': 114}."
         )
-    noise, seed = _Noise(noise_density, mean), seeds.next_seed()
+    noise = _Noise(noise_density, mean)
+    seed = seeds.next_seed()
     size = noise.longest(rooms[0])
     tokens, spans = noise.counts(size)
     if rooms[1] is not None and tokens + spans > rooms[1]:
@@ -149,9 +156,14 @@ def span_corruption(
         return block.with_features(_corrupted(block, noise, top, seed))
 
     def steps(schema: Schema) -> list[Transform]:
-        found, schema = roles.prepared(schema, output_features)
+        preparation, schema = roles.prepared(schema, output_features)
         first = documents.documents_step(schema, _NAME)
         after = schema.with_spec(dict.fromkeys(["inputs", "targets"], first.schema.spec["targets"]))
-        return [*found, first, documents.join_stage(first.schema, size), Step(_NAME, after, run)]
+        return [
+            *preparation,
+            first,
+            documents.join_stage(first.schema, size),
+            Step(_NAME, after, run),
+        ]
 
     return extending.extend(dataset, steps)

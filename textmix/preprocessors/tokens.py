@@ -90,14 +90,14 @@ def tokenize(
     """
 
     def steps(schema: Schema) -> list[Step]:
-        found, schema = roles.prepared(schema, output_features)
+        planned, schema = roles.prepared(schema, output_features)
         own = {k: f for k, f in output_features.items() if k in schema.spec and not f.aligned_with}
         coded = {k: f for k, f in own.items() if type(f.vocabulary) is not PassThroughVocabulary}
         texts = {k: f for k, f in coded.items() if schema.spec[k].dtype == dtypes.string}
         copies = {f"{key}_pretokenized": key for key in own if copy_pretokenized}
-        if not found:
+        if not planned:
             _refuse_spelled_tokens(dataset, texts)
-        found.append(_text_step(schema, texts, copies))
+        planned.append(_text_step(schema, texts, copies))
         # A user's vocabulary may encode what is not text. For ours, such values are tokens.
         others = {
             key: feature.vocabulary
@@ -109,8 +109,10 @@ def tokenize(
             return example | {key: others[key].encode_tf(example[key]) for key in others}
 
         if others:
-            found.append(tfdata.mapping.map_step(encode, found[-1].schema))
-        return found + (eos.steps_for(found[-1].schema, output_features, {}) if with_eos else [])
+            planned.append(tfdata.mapping.map_step(encode, planned[-1].schema))
+        return planned + (
+            eos.steps_for(planned[-1].schema, output_features, {}) if with_eos else []
+        )
 
     return extending.extend(dataset, steps)
 

@@ -117,7 +117,8 @@ class Exclusions:
 
     def misnumbered_files(self, names: Iterable[str], have_offsets: bool) -> list[str]:
         """Returns those whose ids on the list all have the other kind of number."""
-        right, wrong = self.by_line, self.by_offset
+        right = self.by_line
+        wrong = self.by_offset
         if have_offsets:
             right, wrong = wrong, right
         return _among(names, np.setdiff1d(wrong, right))

@@ -60,7 +60,8 @@ def _taken(piece: Records, chosen: np.ndarray, rows: np.ndarray, counts_bad: boo
 
 def in_range(pieces: Iterator[Records], part: Part, by_line: bool) -> Iterator[Callable[[], Taken]]:
     """Yields the records `start:stop:stripes` of a chunk, counting only the good ones."""
-    first, step = 0, part.stripes
+    first = 0
+    step = part.stripes
     for piece in pieces:
         start = part.start - first if part.start >= first else (part.start - first) % step
         stop = len(piece.data) if part.stop is None else min(len(piece.data), part.stop - first)
@@ -99,21 +100,21 @@ class SharedPieces:
 
     def _advance(self, chunk: ChunkReader, file: _SharedFile) -> LazyPiece | None:
         try:
-            found = next(file.pieces, None)
+            parse = next(file.pieces, None)
         except BaseException:
             file.failed = True
             raise
-        file.ended = found is None
-        if found is None:
+        file.ended = parse is None
+        if parse is None:
             return None
         with self._lock:
-            self._recent[chunk, file.read] = found = functools.cache(found)
+            self._recent[chunk, file.read] = parse = functools.cache(parse)
             file.read += 1
             while len(self._recent) > _SHARED_PIECES:
                 (key, index), _ = self._recent.popitem(last=False)
                 if index == 0:  # A lane that starts this chunk from now on opens it anew.
                     self._files.pop(key, None)
-        return found
+        return parse
 
     def read(self, chunk: ChunkReader) -> Iterator[LazyPiece]:
         with self._lock:
@@ -121,16 +122,16 @@ class SharedPieces:
                 file = self._files[chunk] = _SharedFile(chunk.lazy_pieces())
         for index in itertools.count():
             with file.lock:
-                found = self._recent.get((chunk, index))
-                while found is None and not (file.failed or file.ended) and file.read <= index:
+                parse = self._recent.get((chunk, index))
+                while parse is None and not (file.failed or file.ended) and file.read <= index:
                     newest = self._advance(chunk, file)
-                    found = newest if file.read > index else None
-                if found is None and file.ended and index >= file.read:
+                    parse = newest if file.read > index else None
+                if parse is None and file.ended and index >= file.read:
                     return
-            if found is None:  # This lane has fallen too far behind the others.
+            if parse is None:  # This lane has fallen too far behind the others.
                 yield from itertools.islice(chunk.lazy_pieces(), index, None)
                 return
-            yield found
+            yield parse
 
 
 def read(
@@ -155,24 +156,25 @@ class ReadAhead:
     """The pieces of one part. The next is always being read on another thread."""
 
     def __init__(self, pieces: Iterator[Callable[[], Taken]], remote: bool):
-        self._pieces, self._remote = pieces, remote
+        self._pieces = pieces
+        self._remote = remote
         self._upcoming: Callable[[], Taken] | None = None
         self._future: Future[Taken | None] | None = threads.read_ahead(self._fetch, remote)
 
     def _fetch(self) -> Taken | None:
         if (parse := self._upcoming or next(self._pieces, None)) is None:
             return None
-        found = parse()
+        records = parse()
         self._upcoming = next(self._pieces, None)  # Saves a job whose only news is the end.
-        return found
+        return records
 
     def next(self) -> Taken | None:
         if self._future is None:
             return None
-        found = self._future.result()
-        more = found is not None and self._upcoming is not None
+        records = self._future.result()
+        more = records is not None and self._upcoming is not None
         self._future = threads.read_ahead(self._fetch, self._remote) if more else None
-        return found
+        return records
 
     def cancel(self) -> None:
         if self._future:

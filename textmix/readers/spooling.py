@@ -77,8 +77,8 @@ def _cut(chunk: ChunkReader) -> list[ChunkReader]:
 
     def as_row(piece: Records) -> pa.RecordBatch:
         size = np.array([len(piece.data)])
-        found = [columns.rows(piece.data, size), [piece.skipped], columns.rows(piece.rows, size)]
-        return pa.record_batch(found, ["data", "skipped", "rows"])
+        arrays = [columns.rows(piece.data, size), [piece.skipped], columns.rows(piece.rows, size)]
+        return pa.record_batch(arrays, ["data", "skipped", "rows"])
 
     spool = Spool(lambda: map(as_row, chunk.numbered()))
     sizes = functools.cache(lambda: list(filter(None, chunk.counter())))  # type: ignore[misc]
@@ -110,7 +110,7 @@ def _cut(chunk: ChunkReader) -> list[ChunkReader]:
 def spread(chunks: Sequence[ChunkReader]) -> list[ChunkReader]:
     """Cuts up the large chunks of unknown count, such as compressed files, if they are few."""
     large = threshold(sum(chunk.size for chunk in chunks))
-    found = []
+    smaller = []
     for chunk in chunks:
-        found += _cut(chunk) if chunk.count is None and chunk.size > large else [chunk]
-    return found
+        smaller += _cut(chunk) if chunk.count is None and chunk.size > large else [chunk]
+    return smaller

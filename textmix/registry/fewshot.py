@@ -54,10 +54,14 @@ class FewshotDataSource(FunctionDataSource):
     ):
         super().__init__(self._paired, (), caching_permitted=original_source.caching_permitted)
         check_positive("shuffle_buffer_size", shuffle_buffer_size)
-        self._original, self._num_shots = original_source, whole_number("num_shots", num_shots)
-        self._train_steps, self._eval_steps = tuple(train_preprocessors), tuple(eval_preprocessors)
-        self._train_split, self._keys = train_split, tuple(train_feature_keys)
-        self._buffer, self._fixed = shuffle_buffer_size, eval_on_fixed_exemplars
+        self._original = original_source
+        self._num_shots = whole_number("num_shots", num_shots)
+        self._train_steps = tuple(train_preprocessors)
+        self._eval_steps = tuple(eval_preprocessors)
+        self._train_split = train_split
+        self._keys = tuple(train_feature_keys)
+        self._buffer = shuffle_buffer_size
+        self._fixed = eval_on_fixed_exemplars
 
     @property
     def splits(self) -> Sequence[str]:
@@ -129,11 +133,11 @@ class FewshotDataSource(FunctionDataSource):
         self, split: str, listing: Listing | None = None
     ) -> tuple[Sequence[files.File], str]:
         splits = [split, *[self._train_split] * bool(self._num_shots)]
-        found = [self._original._contents(each) for each in splits]
+        contents = [self._original._contents(each) for each in splits]
         steps = [self._train_steps, self._eval_steps]
         options = [self._num_shots, self._keys, self._buffer, self._fixed]
-        digest = fingerprints.digest([[rest for _, rest in found], steps, options])
-        return [file for held, _ in found for file in held], digest
+        digest = fingerprints.digest([[rest for _, rest in contents], steps, options])
+        return [file for held, _ in contents for file in held], digest
 
     def _revision(self, split: str) -> tuple[int, str]:
         if self._num_shots and split == self._train_split:

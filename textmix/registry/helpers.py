@@ -40,9 +40,9 @@ def _remixed(
         names = {task.name for member in kept for task in tasks_of(member)}
         caps = {new: caps[old] for old in caps for new in names if f".{new}".endswith(f".{old}")}
 
-    found = copy.copy(mixture)
+    remixed = copy.copy(mixture)
     Mixture.__init__(
-        found,
+        remixed,
         name,
         stages.pop(0),
         sample_fn=mixture._sample_fn,
@@ -53,7 +53,7 @@ def _remixed(
         stop_on_empty_dataset=mixture._stop_on_empty,
         max_epochs=caps,
     )
-    return found
+    return remixed
 
 
 def _register(members: Sequence[Provider]) -> None:
@@ -89,9 +89,9 @@ def _derived(
             raise TextmixError(f"{provider.name!r} is neither a Task nor a Mixture.")
         return made[name]
 
-    found = derive(providers.find(original), new_name)
+    derived = derive(providers.find(original), new_name)
     _register(list(made.values()) if register else [])
-    return found
+    return derived
 
 
 def mixture_or_task_with_new_vocab(
@@ -163,7 +163,8 @@ class TruncatedDatasetProvider(FunctionDataSource):
         super().__init__(self._first, (), caching_permitted=child.caching_permitted)
         for split, size in split_sizes.items():
             check_positive(f"The size of {split!r}", size)
-        self.child, self.split_sizes = child, dict(split_sizes)
+        self.child = child
+        self.split_sizes = dict(split_sizes)
 
     @property
     def splits(self) -> Sequence[str]:
@@ -232,6 +233,6 @@ def mixture_with_missing_task_splits_removed(
             return _remixed(member, f"{new_mixture_name}.{member.name}", kept)
         return member
 
-    found = _remixed(mixture, new_mixture_name, kept)
-    _register([found] if add_to_seqio_registry else [])
-    return found
+    remixed = _remixed(mixture, new_mixture_name, kept)
+    _register([remixed] if add_to_seqio_registry else [])
+    return remixed

@@ -171,8 +171,8 @@ class Mixture(MixtureDefinition):
 
     @property
     def output_features(self) -> Mapping[str, Feature]:
-        found = {k: f for task in reversed(self._tasks) for k, f in task.output_features.items()}
-        return dict(sorted(found.items()))
+        features = {k: f for task in reversed(self._tasks) for k, f in task.output_features.items()}
+        return dict(sorted(features.items()))
 
     def num_input_examples(self, split: str) -> int:
         providers.check_split(self, split)
@@ -191,7 +191,8 @@ class Mixture(MixtureDefinition):
 
     def get_rate(self, task: Task | str) -> float:
         """Returns a task's rate in the first stage, summed over the ways it is reached."""
-        rates, name = self.rate_per_task_name, task if isinstance(task, str) else task.name
+        rates = self.rate_per_task_name
+        name = task if isinstance(task, str) else task.name
         if name not in rates:
             hint = choices(name, rates, "tasks")
             raise TextmixError(f"Mixture {self.name!r} has no task {name!r}. {hint}")
@@ -256,7 +257,7 @@ class Mixture(MixtureDefinition):
         """
         if (self, start) in memo:
             return memo[self, start]
-        found: dict[Provider, float] = collections.defaultdict(float)
+        shares: dict[Provider, float] = collections.defaultdict(float)
         for member, value in self._own_rates(start, present):
             inner = {member: 1.0}
             if isinstance(member, Mixture) and (units is None or member._dissolves_in(units)):
@@ -264,8 +265,8 @@ class Mixture(MixtureDefinition):
             if value and not (total := sum(inner.values())):
                 raise TextmixError(f"Mixture {member.name!r}: all rates are 0. Raise one.")
             for part, weight in inner.items() if value else ():
-                found[part] += value * weight / total
-        memo[self, start] = {part: rate for part, rate in found.items() if rate}
+                shares[part] += value * weight / total
+        memo[self, start] = {part: rate for part, rate in shares.items() if rate}
         return memo[self, start]
 
     @once.one_look()
@@ -281,24 +282,24 @@ class Mixture(MixtureDefinition):
         if providers.is_overridden(self, "get_rate"):
             tasks = [task for task in self._tasks if task.name in present]
             own = {task: checked_rate(self.get_rate(task), task, self.name) for task in tasks}
-            found: StageRates = {0: {task: rate for task, rate in own.items() if rate}}
+            by_stage: StageRates = {0: {task: rate for task, rate in own.items() if rate}}
         else:
             memo: dict[Any, Any] = {}
-            found = {start: self._rates(start, present, memo, units) for start in self._stages}
-        if not all(found.values()):
+            by_stage = {start: self._rates(start, present, memo, units) for start in self._stages}
+        if not all(by_stage.values()):
             raise TextmixError(
                 f"Mixture {self.name!r}, split {split!r}: all rates are 0. Raise one."
             )
-        return found
+        return by_stage
 
     def _with_rates(self, stages: StageRates) -> Mixture:
         """Returns a copy that mixes at these rates, whatever its own are."""
-        found = copy.copy(self)
-        found._fixed_rates = stages
+        changed = copy.copy(self)
+        changed._fixed_rates = stages
         direct = [member for stage in stages.values() for member in stage]
         tasks = {task for member in direct for task in tasks_of(member)}
-        found._tasks = _in_order(tasks.union(self._tasks))
-        return found
+        changed._tasks = _in_order(tasks.union(self._tasks))
+        return changed
 
     def get_task_dataset(
         self,
@@ -400,14 +401,14 @@ def _checked_cap(cap: Any) -> float:
 def _members(given: Members, default_rate: Rate | None) -> list[tuple[Provider, Rate]]:
     if isinstance(given, str | DatasetProviderBase) or not given:
         raise TextmixError(f"tasks must be a list of at least one task, not {given!r}.")
-    found: list[tuple[Provider, Rate]] = []
+    members: list[tuple[Provider, Rate]] = []
     for entry in given.items() if isinstance(given, Mapping) else given:
         is_pair = isinstance(entry, tuple | list) and len(entry) == 2
         name, rate = entry if is_pair else (entry, None)
         member = providers.find(cast(Provider | str, name))
         if (rate := default_rate if rate is None else rate) is None:
             raise TextmixError(f"{member.name!r} has no rate. Give it one, or a default_rate.")
-        found.append((member, rate if callable(rate) else checked_rate(rate, member)))
-    if not any(rate for _, rate in found):
+        members.append((member, rate if callable(rate) else checked_rate(rate, member)))
+    if not any(rate for _, rate in members):
         raise TextmixError("all rates are 0. Raise one.")
-    return found
+    return members

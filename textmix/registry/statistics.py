@@ -85,8 +85,8 @@ def _pass_over(pipeline: Pipeline, what: str) -> Iterator[Block]:
 
 
 def _source_key(task: TaskDefinition, split: str) -> list[Any]:
-    found, reader = task.source._contents(split)
-    return [reader, list(map(identity.stamp, found)), task.version]
+    listed, reader = task.source._contents(split)
+    return [reader, list(map(identity.stamp, listed)), task.version]
 
 
 def input_examples(task: TaskDefinition, split: str) -> int:

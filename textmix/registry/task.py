@@ -106,9 +106,13 @@ class Task(TaskDefinition):
         exclude: files.PathLike | Ids | None = None,
     ):
         providers.check_name(name, "task")
-        self._name, self._source, self._source_info = name, source, source_info
-        self._postprocess_fn, self._shuffle_buffer_size = postprocess_fn, shuffle_buffer_size
-        self._metric_fns, self._metric_objs = list(metric_fns or ()), list(metric_objs or ())
+        self._name = name
+        self._source = source
+        self._source_info = source_info
+        self._postprocess_fn = postprocess_fn
+        self._shuffle_buffer_size = shuffle_buffer_size
+        self._metric_fns = list(metric_fns or ())
+        self._metric_objs = list(metric_objs or ())
         try:
             if callable(preprocessors) or not all(map(callable, preprocessors or ())):
                 raise TextmixError(f"preprocessors must be a list of functions: {preprocessors!r}.")
@@ -211,7 +215,7 @@ class Task(TaskDefinition):
 
     def _metrics_of(self, *kind: str) -> list[Function]:
         pairs = zip(self._metric_fns, self._metric_kinds, strict=True)
-        return [function for function, found in pairs if found == kind]
+        return [function for function, its_kind in pairs if its_kind == kind]
 
     @property
     def predict_metric_fns(self) -> Sequence[Function]:

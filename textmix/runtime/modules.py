@@ -17,17 +17,17 @@ def _search_first(folder: str) -> None:
 def import_modules(names: Sequence[str]) -> list[str]:
     """Imports modules by name or by path, and returns their names."""
     _search_first(os.getcwd())
-    found = []
+    imported = []
     for name in [part.strip() for each in names for part in each.split(",") if part.strip()]:
         if name.endswith(".py"):
             _search_first(str(Path(name).resolve().parent))
-        found.append(Path(name).stem if name.endswith(".py") else name)
+        imported.append(Path(name).stem if name.endswith(".py") else name)
         try:
-            importlib.import_module(found[-1])
+            importlib.import_module(imported[-1])
         except ModuleNotFoundError as error:
-            if not f"{found[-1]}.".startswith(f"{error.name}."):
+            if not f"{imported[-1]}.".startswith(f"{error.name}."):
                 raise
             raise TextmixError(
                 f"Cannot find the module {name!r}. Give its path, or run from its folder."
             ) from error
-    return found
+    return imported

@@ -79,13 +79,13 @@ def can_send(value: Any) -> bool:
 
 
 def _flag_values() -> dict[str, bytes]:
-    found = {}
+    flag_values = {}
     for name in flags.FLAGS:
         flag = flags.FLAGS[name]
         if isinstance(flag.value, _PLAIN) or flag.value is not flag.default:
             with contextlib.suppress(TextmixError):  # Such a flag is undefined in the worker.
-                found[name] = dumps(flag.value)
-    return found
+                flag_values[name] = dumps(flag.value)
+    return flag_values
 
 
 def _set_flag(name: str, value: Any) -> None:

@@ -29,7 +29,8 @@ class Sender:
     """The end that writes. It uses a region again once the other end has given it back."""
 
     def __init__(self, descriptor: int):
-        self._descriptor, self._end = descriptor, 0
+        self._descriptor = descriptor
+        self._end = 0
         self._free: dict[int, list[int]] = collections.defaultdict(list)
 
     def take_back(self, regions: Iterable[tuple[int, int]]) -> None:
@@ -48,7 +49,9 @@ class Sender:
     def pack(self, value: Any) -> Parcel:
         buffers: list[pickle.PickleBuffer] = []
         pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
-        views, arrays, end = [buffer.raw() for buffer in buffers], [], 0
+        views = [buffer.raw() for buffer in buffers]
+        arrays = []
+        end = 0
         for view in views:
             arrays.append((end, end + len(view)))
             end += -(-len(view) // _ALIGNMENT) * _ALIGNMENT

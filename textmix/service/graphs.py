@@ -68,12 +68,14 @@ def _paths(paths: Sequence[str]) -> list[bytes]:
     return [os.fsencode(path) for path in paths]
 
 
-def _compressions(source: Any, found: Sequence[files.File], known: Sequence[str]) -> list[bytes]:
+def _compressions(
+    source: Any, source_files: Sequence[files.File], known: Sequence[str]
+) -> list[bytes]:
     """Returns how each file is compressed, after refusing the options that need Python."""
     if source._bad.skips:
         raise TextmixError('on_error="skip" could not count what it skips. Remove that option')
-    kinds = [source._storage.compression(file).upper() for file in found]
-    for file, kind in zip(found, kinds, strict=True):
+    kinds = [source._storage.compression(file).upper() for file in source_files]
+    for file, kind in zip(source_files, kinds, strict=True):
         if kind not in ("", *known):
             raise TextmixError(f"{file.path} is compressed with {kind}. Store it plain or as GZIP")
     return [kind.encode() for kind in kinds]
@@ -94,7 +96,8 @@ def _plain_bytes(path: tf.Tensor, size: tf.Tensor) -> tf.data.Dataset:
 def _gzip_bytes(path: tf.Tensor) -> tf.data.Dataset:
     # TensorFlow takes a file that is cut short for a whole one, so a member of ours must follow
     # it. A long comment in that member keeps TensorFlow from stopping at an empty one before it.
-    ours, comment = gzip.compress(_END, mtime=0), tf.fill([1024], "x" * 512)
+    ours = gzip.compress(_END, mtime=0)
+    comment = tf.fill([1024], "x" * 512)
     header = [ours[:3], b"\x10", ours[4:10], tf.strings.reduce_join(comment), b"\0"]
     packed = tf.strings.join([tf.io.read_file(path), *header, ours[10:]])
     text = tf.io.decode_compressed(packed, "GZIP")
@@ -116,8 +119,8 @@ def _lines(blocks: tf.data.Dataset) -> tf.data.Dataset:
         marked = first & (tf.strings.substr(block, 0, 3) == b"\xef\xbb\xbf")
         ending = tf.where((block == "") & (held != ""), "\n", "")
         block = tf.strings.substr(block, tf.where(marked, 3, 0), _BLOCK_BYTES)
-        found = tf.strings.split([tf.strings.join([held, block, ending])], "\n").values
-        return (False, found[-1]), tf.strings.regex_replace(found[:-1], r"\r\z", "")
+        lines = tf.strings.split([tf.strings.join([held, block, ending])], "\n").values
+        return (False, lines[-1]), tf.strings.regex_replace(lines[:-1], r"\r\z", "")
 
     ended = blocks.concatenate(tf.data.Dataset.from_tensors(""))
     return ended.scan((True, ""), plain(cut)).unbatch()
@@ -126,10 +129,12 @@ def _lines(blocks: tf.data.Dataset) -> tf.data.Dataset:
 def _text(source: TextLineDataSource, split: str) -> Graph:
     if source._encoding != "utf-8":
         raise TextmixError(f"its encoding is {source._encoding}. Convert the files to UTF-8")
-    found = [file for file in source._files(split) if file.size]
-    kinds = _compressions(source, found, ["GZIP"])
-    pick = _picker(_paths([file.path for file in found]), [file.size for file in found], kinds)
-    for file, kind in zip(found, kinds, strict=True):
+    source_files = [file for file in source._files(split) if file.size]
+    kinds = _compressions(source, source_files, ["GZIP"])
+    pick = _picker(
+        _paths([file.path for file in source_files]), [file.size for file in source_files], kinds
+    )
+    for file, kind in zip(source_files, kinds, strict=True):
         if kind and file.size > _MAX_GZIP_BYTES:
             raise TextmixError(f"{file.path} is a GZIP file of over 1 GiB. Unpack or divide it")
         text = lines.PlainText(file, source._storage, "utf-8", source._header)
@@ -154,19 +159,19 @@ def _text(source: TextLineDataSource, split: str) -> Graph:
 
         return tf.cond(valid, lambda: line, refuse)
 
-    if not found:
+    if not source_files:
         return Graph(1, lambda _: tf.data.Dataset.from_tensors("").take(0))
-    return Graph(len(found), records, plain(checked))
+    return Graph(len(source_files), records, plain(checked))
 
 
-def _each_file(read: Callable[[tf.Tensor], Any], found: Sequence[files.File]) -> Graph:
-    pick = _picker(_paths([file.path for file in found]))
-    ordered = _is_ordered(read(tf.constant(found[0].path)))
-    return Graph(len(found), lambda index: read(*pick(index)), ordered=ordered)
+def _each_file(read: Callable[[tf.Tensor], Any], source_files: Sequence[files.File]) -> Graph:
+    pick = _picker(_paths([file.path for file in source_files]))
+    ordered = _is_ordered(read(tf.constant(source_files[0].path)))
+    return Graph(len(source_files), lambda index: read(*pick(index)), ordered=ordered)
 
 
 def _records(source: TFExampleDataSource | ProtoDataSource, split: str) -> Graph:
-    found = source._files(split)
+    source_files = source._files(split)
     if isinstance(source, ProtoDataSource):
         decode = source._decode_proto_fn
     else:
@@ -174,30 +179,34 @@ def _records(source: TFExampleDataSource | ProtoDataSource, split: str) -> Graph
         decode = plain(lambda record: parse(record))
     if source._reader_cls is not tf.data.TFRecordDataset:
         _compressions(source, [], [])
-        return dataclasses.replace(_each_file(source._reader_cls, found), decode=decode)
-    kinds = _compressions(source, found, ["GZIP", "ZLIB"])
-    pick = _picker(_paths([file.path for file in found]), kinds)
-    if array_records.is_array_record(found[0]):
-        raise TextmixError(f"{found[0].path} is an ArrayRecord file. Store it as TFRecord")
-    return Graph(len(found), lambda index: tf.data.TFRecordDataset(*pick(index)), decode)
+        return dataclasses.replace(_each_file(source._reader_cls, source_files), decode=decode)
+    kinds = _compressions(source, source_files, ["GZIP", "ZLIB"])
+    pick = _picker(_paths([file.path for file in source_files]), kinds)
+    if array_records.is_array_record(source_files[0]):
+        raise TextmixError(f"{source_files[0].path} is an ArrayRecord file. Store it as TFRecord")
+    return Graph(len(source_files), lambda index: tf.data.TFRecordDataset(*pick(index)), decode)
 
 
 def _tfds(source: TfdsDataSource, split: str) -> Graph:
     loader = source.tfds_dataset
-    builder, config = loader._prepared(split), loader.read_config
+    builder = loader._prepared(split)
+    config = loader.read_config
     kind = tfds_files._format(builder, config)
     if kind.value != "tfrecord" or not tfds_files.is_listable(builder, config):
         raise TextmixError(
             f"{builder.info.full_name} is not stored as TFRecord. Prepare it with "
             'file_format="tfrecord"'
         )
-    parts, features, decoders = loader.files(split), builder.info.features, loader._decoders
+    parts = loader.files(split)
+    features = builder.info.features
+    decoders = loader._decoders
     paths = [os.fspath(part.filename) for part in parts]
     if config.file_format:
         convert = tfds.core.file_adapters.convert_path_to_file_format
         paths = [os.fspath(convert(path, kind)) for path in paths]
     if isinstance(decoders, tfds.decode.PartialDecoding):
-        features, decoders = decoders.extract_features(features), decoders.decoders
+        features = decoders.extract_features(features)
+        decoders = decoders.decoders
     parser = example_parser.ExampleParser(features.get_serialized_info())
     names = [os.fsencode(os.path.basename(path)) for path in paths]
     pick = _picker(_paths(paths), names, [p.skip for p in parts], [p.take for p in parts])
@@ -228,10 +237,10 @@ def _memory(source: InMemoryDataSource, split: str) -> Graph:
     ]
 
     def example(index: tf.Tensor) -> Any:
-        found = (
+        tensors = (
             tensor_codec.example_at(*pair, index) for pair in zip(leaves, encoded, strict=True)
         )
-        return tensor_codec.element_of(spec, found)
+        return tensor_codec.element_of(spec, tensors)
 
     return Graph(1, lambda _: tf.data.Dataset.range(len(data)), plain(example))
 

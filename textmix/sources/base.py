@@ -276,7 +276,8 @@ class _HoldoutSource(ChunkedSource):
 
     @property
     def splits(self) -> Sequence[str]:
-        own, new = self._source.splits, [name for name in self._shares if name != "train"]
+        own = self._source.splits
+        new = [name for name in self._shares if name != "train"]
         if "train" not in own or set(own).intersection(new):
             raise TextmixError(
                 f"with_holdout takes the new splits {new} out of 'train', but the source has the "
@@ -293,11 +294,11 @@ class _HoldoutSource(ChunkedSource):
         return "train" if split in self._shares else split
 
     def _listing(self, split: str) -> Listing | None:
-        found = self._source._listing(self._origin(split))
-        if found is None or split not in self._shares:
-            return found
-        options = found.options and f"{found.options} {self._shares[split]}"
-        return dataclasses.replace(self._shares[split].of(found), options=options)
+        whole = self._source._listing(self._origin(split))
+        if whole is None or split not in self._shares:
+            return whole
+        options = whole.options and f"{whole.options} {self._shares[split]}"
+        return dataclasses.replace(self._shares[split].of(whole), options=options)
 
     def _file_patterns(self, split: str) -> Sequence[str]:
         return self._source._file_patterns(self._origin(split))

@@ -81,12 +81,14 @@ class CsvDataSource(PatternSource):
         return csv_header.find(text, self._delimiter, self._quoted, names, self._header)
 
     def _list(self, split: str) -> Listing:
-        found = self._files(split)
-        texts = [lines.TextFile(file, self._storage, self._encoding) for file in found]
+        split_files = self._files(split)
+        texts = [lines.TextFile(file, self._storage, self._encoding) for file in split_files]
         layouts = filter(None, (self._layout(text, None) for text in texts))
         names = self._columns or next((tuple(layout.positions) for layout in layouts), ())
         spec = dict.fromkeys(names, specs.TEXT)
-        step = storage.pieces_per_chunk(found) if record_index.is_worthwhile(found) else 0
+        step = (
+            storage.pieces_per_chunk(split_files) if record_index.is_worthwhile(split_files) else 0
+        )
         # In some encodings, the byte of a bar may be half of a character.
         is_plain = self._encoding == "utf-8" or self._delimiter in (
             None,
@@ -102,4 +104,4 @@ class CsvDataSource(PatternSource):
                 chunks.append(table.chunk(0, None, self._storage.size(text.file)))
         options = (self._delimiter, names, self._header, self._quoted, self._encoding)
         identity = repr(("csv", *options, self._bad.skips))
-        return Listing(spec, spooling.spread(chunks), found, identity, self._bad.max_share)
+        return Listing(spec, spooling.spread(chunks), split_files, identity, self._bad.max_share)

@@ -88,7 +88,7 @@ class FileDataSource(ChunkedSource):
             raise TextmixError(f"{path}: {error}") from error
 
     def _list(self, split: str) -> Listing:
-        found = files.require(self._split_to_filepattern[split])
+        split_files = files.require(self._split_to_filepattern[split])
         chunks = [
             ChunkReader(
                 functools.partial(self._read, file.path),
@@ -96,15 +96,15 @@ class FileDataSource(ChunkedSource):
                 lambda record, path=file.path: Location(path, record + 1, "record"),  # type: ignore[misc]
                 group=file.path,
             )
-            for file in found
+            for file in split_files
         ]
-        sample = self._reader(tf.constant(found[0].path))
+        sample = self._reader(tf.constant(split_files[0].path))
         disorder = nondeterminism.examine(sample).disorder
         identity = fingerprints.digest(self._reader)
         return Listing(
             tensor_codec.from_tf_spec(sample.element_spec),
             chunks,
-            found,
+            split_files,
             identity,
             nondeterminism=[disorder] if disorder else [],
         )

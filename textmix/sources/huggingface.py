@@ -42,7 +42,8 @@ def _identity(rows: Any, names: list[str], size: int) -> tuple[list[files.File],
     if fingerprints.current_rules() == 1:
         return [], rows._fingerprint
     paths = [glob.escape(each["filename"]) for each in rows.cache_files] * (size > _WHOLLY_HASHED)
-    view, total = rows.with_format("arrow", columns=names), hashlib.sha256(b"%d" % len(rows))
+    view = rows.with_format("arrow", columns=names)
+    total = hashlib.sha256(b"%d" % len(rows))
     parts = (view[at : at + _HASHED_ROWS] for at in range(0, len(rows), _HASHED_ROWS))
     if paths and len(rows):
         parts = (
@@ -94,7 +95,8 @@ class HuggingFaceDataSource(ChunkedSource):
             )
         own = dataset if isinstance(dataset, Mapping) else ()
         super().__init__(own if splits is None else splits, None, caching_permitted)
-        self._dataset, self._name = dataset, name
+        self._dataset = dataset
+        self._name = name
         self._split_map = dict(splits) if isinstance(splits, Mapping) else {}
         self._fields = tables.as_fields(fields)
         self._load_kwargs = dict(load_kwargs or {})
@@ -133,7 +135,8 @@ class HuggingFaceDataSource(ChunkedSource):
 
     def _rows(self, split: str) -> Any:
         """Returns a split's rows. `load_dataset` takes a slice itself; saved datasets do not."""
-        spec, dataset = str(self._split_map.get(split, split)), self._dataset
+        spec = str(self._split_map.get(split, split))
+        dataset = self._dataset
         is_loaded = isinstance(dataset, Mapping) or _is_saved(files.as_patterns(dataset)[0])
         if not is_loaded or not re.search(r"[\[+]", spec):
             return self._whole(split, spec)
@@ -148,35 +151,38 @@ class HuggingFaceDataSource(ChunkedSource):
         return datasets.concatenate_datasets(taken) if len(taken) > 1 else taken[0]
 
     def _whole(self, split: str, inner: str) -> Any:
-        datasets, found = import_extra("datasets", "huggingface"), self._dataset
-        if not isinstance(found, Mapping):
-            path, found = files.as_patterns(found)[0], self._load(found, inner)
+        datasets = import_extra("datasets", "huggingface")
+        dataset = self._dataset
+        if not isinstance(dataset, Mapping):
+            path = files.as_patterns(dataset)[0]
+            dataset = self._load(dataset, inner)
             names = {n for s in self._splits for n in _split_names(self._split_map.get(s, s))}
-            if len(names) > 1 and not isinstance(found, Mapping) and _is_saved(path):
+            if len(names) > 1 and not isinstance(dataset, Mapping) and _is_saved(path):
                 raise TextmixError(
                     f"{path} holds one split, so {sorted(names)} would be the same rows. Take "
                     "slices, as in splits={'train': 'train[:90%]', 'test': 'train[90%:]'}."
                 )
-        elif inner in found and not isinstance(found[inner], datasets.Dataset):
-            found = found[inner]
-            if isinstance(found, str) or hasattr(found, "__fspath__"):
-                found = self._load(found, None)
-                if isinstance(found, Mapping) and len(found) == 1:
-                    (found,) = found.values()
-        if isinstance(found, Mapping):
-            if inner not in found:
-                hint = choices(inner, found, "splits")
+        elif inner in dataset and not isinstance(dataset[inner], datasets.Dataset):
+            dataset = dataset[inner]
+            if isinstance(dataset, str) or hasattr(dataset, "__fspath__"):
+                dataset = self._load(dataset, None)
+                if isinstance(dataset, Mapping) and len(dataset) == 1:
+                    (dataset,) = dataset.values()
+        if isinstance(dataset, Mapping):
+            if inner not in dataset:
+                hint = choices(inner, dataset, "splits")
                 raise TextmixError(f"The dataset has no split {inner!r}. {hint}")
-            found = found[inner]
-        if not isinstance(found, datasets.Dataset):
+            dataset = dataset[inner]
+        if not isinstance(dataset, datasets.Dataset):
             raise TextmixError(
-                f"Split {split!r} is a {type(found).__name__}. Give a datasets.Dataset, or wrap a "
-                "stream in a FunctionDataSource."
+                f"Split {split!r} is a {type(dataset).__name__}. Give a datasets.Dataset, or wrap "
+                "a stream in a FunctionDataSource."
             )
-        return found
+        return dataset
 
     def _list(self, split: str) -> Listing:
-        rows, origin = self._rows(split), f"Hugging Face split {split!r}"
+        rows = self._rows(split)
+        origin = f"Hugging Face split {split!r}"
         if rows.format["type"] == "custom":
             raise TextmixError(f"{origin} has a transform. Apply it with dataset.map instead.")
         chosen = selection.of_tables([rows.data.schema], self._fields, self._defaults, origin)
@@ -186,7 +192,7 @@ class HuggingFaceDataSource(ChunkedSource):
         step = piece_rows * max(1, math.ceil(len(rows) / piece_rows / _MAX_CHUNKS))
         paths = list(tables.leaves(chosen.kind))
         names = chosen.needed(rows.column_names) if self._fields else rows.column_names
-        found, content = _identity(rows, names, rows.data.nbytes)
+        data_files, content = _identity(rows, names, rows.data.nbytes)
         options = ("huggingface", content, paths, self._bad.skips)
         identity = repr((*options, self._defaults) if self._defaults else options)
 
@@ -207,6 +213,6 @@ class HuggingFaceDataSource(ChunkedSource):
                 return row_ranges.chunk(part, own.decode, self._bad, "row")
 
             chunks = list(map(chunk, range(0, len(rows), step)))
-            return Listing(own.spec, chunks, found, identity, self._bad.max_share, (), listing)
+            return Listing(own.spec, chunks, data_files, identity, self._bad.max_share, (), listing)
 
         return listing(None)

@@ -62,8 +62,8 @@ class JsonlDataSource(PatternSource):
         self._bad = BadRecords(on_error, max_skipped_share)
 
     def _list(self, split: str) -> Listing:
-        found = self._files(split)
-        texts = [JsonFile(file, self._storage, self._encoding) for file in found]
+        split_files = self._files(split)
+        texts = [JsonFile(file, self._storage, self._encoding) for file in split_files]
         chosen = json_lines.find_fields(texts, self._fields, self._types, self._defaults)
         for text in texts if texts[0].spans_lines else ():
             text.whole = True
@@ -72,8 +72,10 @@ class JsonlDataSource(PatternSource):
 
         def listing(demand: Projection | None) -> Listing:
             own = dataclasses.replace(chosen, demand=demand)
-            parser = json_lines.Parser(own, self._types, self._encoding, found[0].path)
+            parser = json_lines.Parser(own, self._types, self._encoding, split_files[0].path)
             chunks = lines.chunks(texts, parser, self._bad, json_lines.count)
-            return Listing(own.spec, chunks, found, identity, self._bad.max_share, (), listing)
+            return Listing(
+                own.spec, chunks, split_files, identity, self._bad.max_share, (), listing
+            )
 
         return listing(None)

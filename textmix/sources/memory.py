@@ -34,12 +34,12 @@ def _column(values: list[Any], name: str, exact: bool) -> tuple[specs.Spec, pa.A
                     f"{name}[{index}] has the keys {list(value)}, but the first has "
                     f"{list(values[0])}. Give every example the same keys."
                 )
-        found = {
+        by_key = {
             key: _column([value[key] for value in values], f"{name}[{key!r}]", exact)
             for key in values[0]
         }
-        data = columns.struct({key: column for key, (_, column) in found.items()}, len(values))
-        return {key: spec for key, (spec, _) in found.items()}, data
+        data = columns.struct({key: column for key, (_, column) in by_key.items()}, len(values))
+        return {key: spec for key, (spec, _) in by_key.items()}, data
     if values and all(isinstance(v, list | tuple) or np.ndim(v) > 0 for v in values):
         inner, flat = _column([item for value in values for item in value], name, exact=False)
         lengths = np.array([len(value) for value in values], np.int64)
@@ -71,9 +71,9 @@ def _sequence(
 ) -> tuple[specs.Spec, pa.Array]:
     """Adds a dimension. A list of dicts becomes a dict of lists, as in TFDS."""
     if isinstance(inner, dict):
-        found = {key: _sequence(spec, flat.field(key), lengths) for key, spec in inner.items()}
-        data = columns.struct({key: column for key, (_, column) in found.items()}, len(lengths))
-        return {key: spec for key, (spec, _) in found.items()}, data
+        by_key = {key: _sequence(spec, flat.field(key), lengths) for key, spec in inner.items()}
+        data = columns.struct({key: column for key, (_, column) in by_key.items()}, len(lengths))
+        return {key: spec for key, (spec, _) in by_key.items()}, data
     shape = [None, *inner.shape]
     if inner.rank:
         widths = np.unique(columns.lengths(flat))

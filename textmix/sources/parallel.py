@@ -66,18 +66,18 @@ class ParallelTextDataSource(ChunkedSource):
         self._bad = BadRecords(on_error, max_skipped_share)
 
     def _list(self, split: str) -> Listing:
-        found = {name: files.require(given) for name, given in self._patterns[split].items()}
-        if len({len(side) for side in found.values()}) > 1:
-            counts = " and ".join(f"{len(side)} for {name!r}" for name, side in found.items())
+        sides = {name: files.require(given) for name, given in self._patterns[split].items()}
+        if len({len(side) for side in sides.values()}) > 1:
+            counts = " and ".join(f"{len(side)} for {name!r}" for name, side in sides.items())
             raise TextmixError(f"Each feature needs as many files, but there are {counts}.")
-        listed = [file for side in found.values() for file in side]
+        listed = [file for side in sides.values() for file in side]
         step = storage.pieces_per_chunk(listed) if record_index.is_worthwhile(listed) else 0
         chunks = []
-        for together in zip(*found.values(), strict=True):
+        for together in zip(*sides.values(), strict=True):
             texts = [lines.PlainText(file, self._storage, self._encoding) for file in together]
-            chunks += _Aligned(dict(zip(found, texts, strict=True)), self._bad).chunks(step)
-        spec = dict.fromkeys(found, specs.TEXT)
-        identity = repr(("parallel", list(found), self._encoding, self._bad.skips))
+            chunks += _Aligned(dict(zip(sides, texts, strict=True)), self._bad).chunks(step)
+        spec = dict.fromkeys(sides, specs.TEXT)
+        identity = repr(("parallel", list(sides), self._encoding, self._bad.skips))
         return Listing(spec, spooling.spread(chunks), listed, identity, self._bad.max_share)
 
 
@@ -93,8 +93,8 @@ def _lines(text: lines.TextFile, start: int, stop: int | None) -> Iterator[pa.Ar
     index = text.index
     low, before = index.at(index.holding(start))
     high = index.at(index.holding(stop - 1) + 1)[0]
-    found = map(lines.split, text.blocks(low, high if high > low else text.file.size))
-    return row_ranges.clipped(found, start - before, stop - before)
+    line_blocks = map(lines.split, text.blocks(low, high if high > low else text.file.size))
+    return row_ranges.clipped(line_blocks, start - before, stop - before)
 
 
 @dataclasses.dataclass
@@ -128,7 +128,8 @@ class _Aligned:
             return self._total * part // ways
 
         def read() -> Iterator[pa.Array]:
-            start, stop = first(), self._total * (part + 1) // ways
+            start = first()
+            stop = self._total * (part + 1) // ways
             if start < stop:
                 sides = [_lines(t, start, stop if ways > 1 else None) for t in self.texts.values()]
                 for together in _zipped(sides):

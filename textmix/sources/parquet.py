@@ -47,17 +47,19 @@ class ParquetDataSource(PatternSource):
         self._bad = BadRecords(on_error, max_skipped_share)
 
     def _list(self, split: str) -> Listing:
-        found = self._files(split)
-        schemas = parquet_files.telling_schemas(found, self._fields, self._defaults)
-        chosen = selection.of_tables(schemas, self._fields, self._defaults, found[0].path)
+        split_files = self._files(split)
+        schemas = parquet_files.telling_schemas(split_files, self._fields, self._defaults)
+        chosen = selection.of_tables(schemas, self._fields, self._defaults, split_files[0].path)
         options = ("parquet", list(tables.leaves(chosen.kind)), self._bad.skips)
         identity = repr((*options, self._defaults) if self._defaults else options)
         stored = StoredCounts(records_in=None if self._bad.skips else parquet_files.row_count)
 
         def listing(demand: Projection | None) -> Listing:
             own = dataclasses.replace(chosen, demand=demand)
-            chunks = parquet_files.chunks(found, own, self._bad)
+            chunks = parquet_files.chunks(split_files, own, self._bad)
             share = self._bad.max_share
-            return Listing(own.spec, chunks, found, identity, share, (), listing, stored=stored)
+            return Listing(
+                own.spec, chunks, split_files, identity, share, (), listing, stored=stored
+            )
 
         return listing(None)

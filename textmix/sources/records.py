@@ -46,29 +46,32 @@ class _RecordSource(PatternSource):
         except TextmixError as error:
             raise TextmixError(f"{path}: {error}") from error
 
-    def _ranges(self, found: Sequence[files.File]) -> list[list[RowRange]]:
+    def _ranges(self, split_files: Sequence[files.File]) -> list[list[RowRange]]:
         if self._reader_cls is not tf.data.TFRecordDataset:
             read = self._read_with_class
-            return [[RowRange(f.path, functools.partial(read, f.path), f.size)] for f in found]
-        if array_records.is_array_record(found[0]):
-            return array_records.cut(found)
-        return tfrecords.cut(found, self._storage)
+            return [
+                [RowRange(f.path, functools.partial(read, f.path), f.size)] for f in split_files
+            ]
+        if array_records.is_array_record(split_files[0]):
+            return array_records.cut(split_files)
+        return tfrecords.cut(split_files, self._storage)
 
     def _list(self, split: str) -> Listing:
-        found, (parser, identity) = self._files(split), self._parser()
+        split_files = self._files(split)
+        parser, identity = self._parser()
         reasons = [parser.nondeterminism]
         if self._reader_cls is not tf.data.TFRecordDataset:
-            sample = self._reader_cls(tf.constant(found[0].path))
+            sample = self._reader_cls(tf.constant(split_files[0].path))
             if sample.element_spec != tf.TensorSpec([], tf.string):
                 raise TextmixError(f"reader_cls must give strings, not {sample.element_spec}.")
             reasons.append(nondeterminism.examine(sample).disorder)
             identity = [identity, self._reader_cls]
-        parts = [row_range for of_file in self._ranges(found) for row_range in of_file]
+        parts = [row_range for of_file in self._ranges(split_files) for row_range in of_file]
         chunks = [row_ranges.chunk(row_range, parser, self._bad, "record") for row_range in parts]
         return Listing(
             parser.spec,
             chunks if any(reasons) else spooling.spread(chunks),
-            found,
+            split_files,
             fingerprints.digest(["records", identity, self._bad.skips]),
             self._bad.max_share,
             [reason for reason in reasons if reason],

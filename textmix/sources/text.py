@@ -56,13 +56,15 @@ class TextLineDataSource(PatternSource):
         self._bad = BadRecords(on_error, max_skipped_share)
 
     def _list(self, split: str) -> Listing:
-        found = self._files(split)
-        texts = [lines.PlainText(f, self._storage, self._encoding, self._header) for f in found]
+        split_files = self._files(split)
+        texts = [
+            lines.PlainText(f, self._storage, self._encoding, self._header) for f in split_files
+        ]
         parser = functools.partial(lines.parse, encoding=self._encoding)
         return Listing(
             specs.TEXT,
             lines.chunks(texts, parser, self._bad),
-            found,
+            split_files,
             repr(("lines", self._header, self._encoding, self._bad.skips)),
             self._bad.max_share,
         )

@@ -40,12 +40,13 @@ class TextFileDataSource(PatternSource):
         self._documents = Documents(Storage(compression_type), decoding.canonical(encoding), bad)
 
     def _list(self, split: str) -> Listing:
-        found, reader = self._files(split), self._documents
-        names = [base_name(file.path) for file in found]  # A step may read them from `path`.
+        split_files = self._files(split)
+        reader = self._documents
+        names = [base_name(file.path) for file in split_files]  # A step may read them from `path`.
         return Listing(
             {"path": specs.TEXT, "text": specs.TEXT},
-            list(map(reader.chunk, found)),
-            found,
+            list(map(reader.chunk, split_files)),
+            split_files,
             fingerprints.digest(["files", reader.encoding, reader.bad.skips, names]),
             reader.bad.max_share,
             located=["path"],

@@ -242,8 +242,8 @@ class TokenArrayDataSource(TokenSource):
 
 def _integer_type(dtype: Any) -> np.dtype:
     try:
-        if (found := np.dtype(dtype)).kind in "iu":
-            return found
+        if (numpy_type := np.dtype(dtype)).kind in "iu":
+            return numpy_type
     except TypeError:
         pass
     raise TextmixError(f"dtype must be a type of integers, such as 'uint16', not {dtype!r}.")

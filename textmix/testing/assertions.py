@@ -19,11 +19,11 @@ def assert_dataset(
     Keys and shapes must match. Text equals its UTF-8 bytes. The tolerances apply to floats only.
     """
     examples = [expected] if isinstance(expected, Mapping) else list(expected)
-    found = list(dataset.take(len(examples) + 1))  # So an endless data set fails too.
-    if len(found) != len(examples):
-        count = "more" if len(found) > len(examples) else len(found)
+    given = list(dataset.take(len(examples) + 1))  # So an endless data set fails too.
+    if len(given) != len(examples):
+        count = "more" if len(given) > len(examples) else len(given)
         raise AssertionError(f"Expected {len(examples)} examples, found {count}.")
-    for number, (actual, wanted) in enumerate(zip(found, examples, strict=True)):
+    for number, (actual, wanted) in enumerate(zip(given, examples, strict=True)):
         _compare(actual, wanted, f"example {number}", rtol, atol)
     for key, dtype in (expected_dtypes or {}).items():
         actual = getattr(dataset.element_spec.get(key), "dtype", None)

@@ -54,10 +54,10 @@ class _Server:
         self._nothing = self._send(specs.empty(plan.schema.spec))
 
     def _send(self, data: Any) -> list[np.ndarray]:
-        found = specs.leaf_columns(self.plan.schema.spec, data)
+        leaf_columns = specs.leaf_columns(self.plan.schema.spec, data)
         parts = [
             part
-            for pair in zip(self._leaves, found, strict=True)
+            for pair in zip(self._leaves, leaf_columns, strict=True)
             for part in tensor_codec.encode(*pair)
         ]
         if size := self.plan.batch_size:
@@ -148,10 +148,10 @@ def as_dataset(plan: Plan) -> tf.data.Dataset:
         ]
 
         def example(index: tf.Tensor) -> Any:
-            found = (
+            tensors = (
                 tensor_codec.example_at(*pair, index) for pair in zip(leaves, encoded, strict=True)
             )
-            return tensor_codec.element_of(spec, found)
+            return tensor_codec.element_of(spec, tensors)
 
         return tf.data.Dataset.range(size).map(plain(example))
 

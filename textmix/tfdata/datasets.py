@@ -46,7 +46,8 @@ class DatasetRecorder(Recorder, tf_private.graphless_dataset(NeedsData)):  # typ
 
 def schema_of(dataset: tf.data.Dataset) -> Schema:
     """Returns a dataset's schema, with the padding specs of the nearest textmix dataset."""
-    step, spec = dataset, tensor_codec.from_tf_spec(dataset.element_spec)
+    step = dataset
+    spec = tensor_codec.from_tf_spec(dataset.element_spec)
     while not hasattr(step, "textmix_plan"):
         if not (inputs := tf_private.inputs_of(step)):
             return Schema(spec)

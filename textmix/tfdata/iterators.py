@@ -35,7 +35,8 @@ class DatasetReader:
 
     def __init__(self, dataset: tf.data.Dataset, share: float = 1.0, label: str = ""):
         self.spec = spec = tensor_codec.from_tf_spec(dataset.element_spec)
-        self._label, leaves = label, specs.leaves(spec)
+        self._label = label
+        leaves = specs.leaves(spec)
 
         def encoded(*element: Any) -> tuple[tf.Tensor, ...]:
             return tensor_codec.encode_element(spec, element if type(spec) is tuple else element[0])
@@ -69,15 +70,20 @@ class DatasetReader:
             with tf.device("/CPU:0"):
                 iterator = self._idle.pop() if self._idle else iter(self._dataset)
                 if snapshot is not None and not _restore(iterator, snapshot):
-                    iterator, saved_at, snapshot = iter(self._dataset), 0, None
+                    iterator = iter(self._dataset)
+                    saved_at = 0
+                    snapshot = None
             unsaved = 0
             pieces = itertools.takewhile(lambda parts: len(parts[0]), iterator)
             for parts in itertools.islice(pieces, done - saved_at, None):
                 column = tensor_codec.decode_examples(self.spec, parts[1:], len(parts[0]))
-                done, unsaved = done + 1, unsaved + column.nbytes
+                done += 1
+                unsaved += column.nbytes
                 due = done >= saved_at + 32 and unsaved >= 4 * len(snapshot or "")
                 if snapshots and due and (snapshots := bool(taken := _snapshot(iterator))):
-                    saved_at, snapshot, unsaved = done, taken, 0
+                    saved_at = done
+                    snapshot = taken
+                    unsaved = 0
                 yield column, Position(done, saved_at, snapshot)
             self._idle.append(iterator)
         except tf.errors.OpError as error:

@@ -74,7 +74,7 @@ def _leaf_paths(spec: specs.Spec, path: Path = ()) -> list[Path]:
     """Returns the field to which each leaf of a spec belongs."""
     if not isinstance(spec, Mapping):
         return [path] * len(specs.leaves(spec))
-    return [found for key in sorted(spec) for found in _leaf_paths(spec[key], (*path, key))]
+    return [leaf_path for key in sorted(spec) for leaf_path in _leaf_paths(spec[key], (*path, key))]
 
 
 class Traced:
@@ -83,7 +83,8 @@ class Traced:
     def __init__(
         self, fn: Callable[..., Any], spec: specs.Spec, num_seeds: int = 0, batched: bool = False
     ):
-        self._input_spec, self._leaves = spec, specs.leaves(spec)
+        self._input_spec = spec
+        self._leaves = specs.leaves(spec)
         self._handed_on: list[int | None] = []  # For each output, the input that it is.
         self._computed: list[Any] = []
         if num_seeds:
@@ -92,10 +93,12 @@ class Traced:
         def on_leaves(*given: Any) -> list[Any]:
             element = tensor_codec.element_of(spec, iter(given))
             result = call(fn, element, given[-1] if num_seeds else None)
-            found = _spec_of(result)
-            found = tf.nest.map_structure(_unbatched_spec, found) if batched else found
-            self.spec = tensor_codec.from_tf_spec(found)
-            leaves, outputs = specs.leaves(self.spec), tensor_codec.leaf_tensors(self.spec, result)
+            result_spec = _spec_of(result)
+            if batched:
+                result_spec = tf.nest.map_structure(_unbatched_spec, result_spec)
+            self.spec = tensor_codec.from_tf_spec(result_spec)
+            leaves = specs.leaves(self.spec)
+            outputs = tensor_codec.leaf_tensors(self.spec, result)
             index_of = {id(tensor): index for index, tensor in enumerate(given)}
             self._handed_on = [index_of.get(id(output)) for output in outputs]
             self._computed = [v for v, i in zip(leaves, self._handed_on, strict=True) if i is None]
@@ -115,11 +118,12 @@ class Traced:
         self.per_example = False
         self._compute: Callable[[Sequence[pa.Array], int], list[Any]]
         if not self._computed and self.ops <= {"Placeholder", "NoOp"}:
-            self._compute = lambda found, size: []
+            self._compute = lambda inputs, size: []
         elif batched:
             self._compute = self._on_batch
         elif lifted := vectorize.lift(self._function):
-            self._lifted, self._compute = lifted, self._on_vectors
+            self._lifted = lifted
+            self._compute = self._on_vectors
         else:
             self.per_example = True
             self._loop = tf.function(self._graph_loop, autograph=False, reduce_retracing=True)
@@ -135,15 +139,15 @@ class Traced:
             for dtype in tensor_codec.dtypes(leaf)
         ]
 
-    def _on_vectors(self, found: Sequence[pa.Array], size: int) -> list[Any]:
+    def _on_vectors(self, inputs: Sequence[pa.Array], size: int) -> list[Any]:
         vectors = [
             tensor_codec.vector_of(leaf, column) if used else None
-            for leaf, column, used in zip(self._leaves, found, self._used, strict=True)
+            for leaf, column, used in zip(self._leaves, inputs, self._used, strict=True)
         ]
         return [[result] for result in self._lifted(vectors, size)]
 
-    def _on_batch(self, found: Sequence[pa.Array], size: int) -> list[Any]:
-        pairs = zip(self._leaves, found, strict=True)
+    def _on_batch(self, inputs: Sequence[pa.Array], size: int) -> list[Any]:
+        pairs = zip(self._leaves, inputs, strict=True)
         results = self._function(
             *(tensor_codec.batch_of(leaf, tensor_codec.encode(leaf, c)) for leaf, c in pairs)
         )
@@ -153,10 +157,10 @@ class Traced:
             tensor_codec.encode_batch(*pair) for pair in zip(self._computed, results, strict=True)
         ]
 
-    def _in_loop(self, found: Sequence[pa.Array], size: int) -> list[Any]:
+    def _in_loop(self, inputs: Sequence[pa.Array], size: int) -> list[Any]:
         parts = [
             part
-            for pair in zip(self._leaves, found, strict=True)
+            for pair in zip(self._leaves, inputs, strict=True)
             for part in tensor_codec.encode(*pair)
         ]
         tensors = [
@@ -178,9 +182,12 @@ class Traced:
                 tensor_codec.example_at(*p, index) for p in zip(self._leaves, encoded, strict=True)
             ]
             pairs = zip(self._computed, self._function(*example), strict=True)
-            found = [part for pair in pairs for part in tensor_codec.encode_example(*pair)]
+            encoded_parts = [part for pair in pairs for part in tensor_codec.encode_example(*pair)]
             slot = tf.cast(index, tf.int32)
-            return [index + 1, *(a.write(slot, p) for a, p in zip(arrays, found, strict=True))]
+            return [
+                index + 1,
+                *(a.write(slot, p) for a, p in zip(arrays, encoded_parts, strict=True)),
+            ]
 
         start = [
             tf.TensorArray(
@@ -197,20 +204,21 @@ class Traced:
         return [a.stack() if specs.is_fixed(leaf) else a.concat() for (leaf, _), a in pairs]
 
     def __call__(self, data: pa.Array, seed_pairs: np.ndarray | None = None) -> pa.Array:
-        found = specs.leaf_columns(self._input_spec, data)
+        inputs = specs.leaf_columns(self._input_spec, data)
         if seed_pairs is not None:
-            found.append(columns.from_dense(seed_pairs))
+            inputs.append(columns.from_dense(seed_pairs))
         with tf.device("/CPU:0"):
-            encoded = self._compute(found, len(data))
+            encoded = self._compute(inputs, len(data))
         computed = (
             tensor_codec.decode(*pair) for pair in zip(self._computed, encoded, strict=True)
         )
-        leaves = (next(computed) if index is None else found[index] for index in self._handed_on)
+        leaves = (next(computed) if index is None else inputs[index] for index in self._handed_on)
         return specs.assemble(self.spec, leaves, len(data))
 
     def use(self, hands_all_on: bool = False) -> FieldUse:
         """Says which fields the function computes with, and which it hands on."""
-        given, made = _leaf_paths(self._input_spec), _leaf_paths(self.spec)
+        given = _leaf_paths(self._input_spec)
+        made = _leaf_paths(self.spec)
         pairs = [
             (p, given[i])
             for p, i in zip(made, self._handed_on, strict=True)

@@ -65,7 +65,9 @@ class Findings:
 
 def examine(dataset: tf.data.Dataset) -> Findings:
     """Looks through a dataset's steps, as far back as a dataset of textmix."""
-    findings, waiting, seen = Findings(), [dataset], set()
+    findings = Findings()
+    waiting = [dataset]
+    seen = set()
     while waiting:
         step = waiting.pop()
         if id(step) in seen:

@@ -37,7 +37,8 @@ class Parser:
         if len(records) == 1:
             return specs.empty(self.spec), {0: fault}
         half = len(records) // 2
-        (early, faults), (late, later) = self(records[:half]), self(records[half:])
+        early, faults = self(records[:half])
+        late, later = self(records[half:])
         faults |= {half + index: fault for index, fault in later.items()}
         return pa.concat_arrays([early, late]), faults
 
@@ -94,7 +95,9 @@ def examples(description: Mapping[str, Any]) -> Parser:
     }
 
     def run(records: pa.Array) -> pa.Array:
-        found = columns.fields(dense.run(records))
-        return columns.struct(found | {key: _as_sparse(found[key]) for key in sparse}, len(records))
+        fields = columns.fields(dense.run(records))
+        return columns.struct(
+            fields | {key: _as_sparse(fields[key]) for key in sparse}, len(records)
+        )
 
     return Parser(dense.spec | sparse, run)

@@ -39,7 +39,8 @@ def from_tf_spec(element_spec: Any) -> Spec:
 
 def to_tf_spec(spec: Spec) -> Any:
     def convert(tensor: specs.TensorSpec) -> Any:
-        shape, dtype = None if tensor.rank is None else tensor.shape, tensor.dtype.tensorflow
+        shape = None if tensor.rank is None else tensor.shape
+        dtype = tensor.dtype.tensorflow
         if tensor.kind == "ragged":
             splits = tensor.splits_dtype.tensorflow
             return tf.RaggedTensorSpec(shape, dtype, tensor.ragged_rank, splits)
@@ -60,16 +61,17 @@ def leaf_tensors(spec: Spec, element: Any) -> list[Any]:
     return [leaf for key, part in parts.items() for leaf in leaf_tensors(part, given[key])]
 
 
-def element_of(spec: Spec, found: Iterator[Any]) -> Any:
+def element_of(spec: Spec, tensors: Iterator[Any]) -> Any:
     """Puts one element together from its leaves' tensors. The inverse of `leaf_tensors`."""
 
     def build(tensor: specs.TensorSpec) -> Any:
         if specs.is_leaf(tensor):
-            return next(found)
-        shape = next(found)
+            return next(tensors)
+        shape = next(tensors)
         if tensor.kind == "dense":
-            return tf.reshape(next(found), shape)
-        indices, flat = next(found), next(found)
+            return tf.reshape(next(tensors), shape)
+        indices = next(tensors)
+        flat = next(tensors)
         rank = tf.size(shape) if tensor.rank is None else tensor.rank
         if tensor.rank is not None and None not in tensor.shape:
             shape = tf.constant(tensor.shape, tf.int64)
@@ -92,7 +94,9 @@ def grouped(leaves: Sequence[Any], flat: Sequence[Any]) -> list[list[Any]]:
 
 def encode(leaf: Any, column: pa.Array) -> list[np.ndarray]:
     """Encodes a column. The values of a fixed leaf come in their shape."""
-    size, levels, fixed = len(column), [], is_fixed(leaf)
+    size = len(column)
+    levels = []
+    fixed = is_fixed(leaf)
     for _ in range(leaf.rank):
         levels += [] if fixed else [columns.lengths(column)]
         column = columns.values(column)
@@ -140,9 +144,14 @@ def example_at(leaf: Any, indexed_leaf: Sequence[tf.Tensor], index: tf.Tensor) -
     if is_fixed(leaf):
         return tf.ensure_shape(flat[index], leaf.shape)
     ragged_rank = leaf.ragged_rank
-    low, high, splits, shape = index, index + 1, [], []
+    low = index
+    high = index + 1
+    splits = []
+    shape = []
     for depth, level in enumerate(levels):
-        count, start, stop = high - low, level[low], level[high]
+        count = high - low
+        start = level[low]
+        stop = level[high]
         if 0 < depth <= ragged_rank:
             splits.append(tf.cast(level[low : high + 1] - start, leaf.splits_dtype.tensorflow))
         if depth == ragged_rank:
@@ -150,7 +159,8 @@ def example_at(leaf: Any, indexed_leaf: Sequence[tf.Tensor], index: tf.Tensor) -
         elif depth > ragged_rank:
             known = leaf.shape[depth]
             shape.append((stop - start) // tf.maximum(count, 1) if known is None else known)
-        low, high = start, stop
+        low = start
+        high = stop
     dense = flat[low:high]
     if len(shape) > 1:
         dense = tf.reshape(dense, tf.stack([tf.cast(size, tf.int64) for size in shape]))

@@ -43,13 +43,15 @@ def _is_plain(feature: Any) -> bool:
         return _is_plain(feature.feature)
     if type(feature) not in (kinds.Text, kinds.ClassLabel, kinds.Scalar, kinds.Tensor):
         return False
-    stored, decoded = feature.get_serialized_info(), feature.get_tensor_info()
+    stored = feature.get_serialized_info()
+    decoded = feature.get_tensor_info()
     return isinstance(stored, kinds.TensorInfo) and stored.tf_dtype == decoded.tf_dtype
 
 
 def _parser(features: Any, decoders: Any) -> record_parsers.Parser:
     if isinstance(decoders, tfds.decode.PartialDecoding):
-        features, decoders = decoders.extract_features(features), decoders.decoders
+        features = decoders.extract_features(features)
+        decoders = decoders.decoders
     stored = features.get_serialized_info()
     single = example_parser.ExampleParser(stored)
     infos = tfds.core.utils.flatten_nest_dict(stored)
@@ -66,8 +68,8 @@ def _parser(features: Any, decoders: Any) -> record_parsers.Parser:
     }
 
     def parse(records: tf.Tensor) -> Any:
-        found = tf.io.parse_example(records, wanted)
-        typed = {key: tf.cast(found[key], info.tf_dtype) for key, info in infos.items()}
+        parsed = tf.io.parse_example(records, wanted)
+        typed = {key: tf.cast(parsed[key], info.tf_dtype) for key, info in infos.items()}
         return tfds.core.utils.pack_as_nest_dict(typed, stored)
 
     return record_parsers.all_at_once(parse)
@@ -85,7 +87,8 @@ def _with_ids(chunk: ChunkReader, row_range: RowRange) -> ChunkReader:
     """Adds `tfds_id`: the file's name and the record's index in it."""
 
     def read() -> Iterator[Records]:
-        first, name = row_range.first, os.path.basename(row_range.path)
+        first = row_range.first
+        name = os.path.basename(row_range.path)
         for piece in chunk.read():
             size = len(piece.data)
             indices = pa.array(np.arange(first, first + size)).cast(pa.string())
@@ -100,16 +103,17 @@ def listing(builder: Any, instructions: Sequence[Any], decoders: Any, config: An
     """Returns the records that TFDS's file instructions name, under a `tfds.ReadConfig`."""
     if config.experimental_interleave_sort_fn:
         instructions = config.experimental_interleave_sort_fn(instructions)
-    kind, paths = _format(builder, config), [os.fspath(part.filename) for part in instructions]
+    kind = _format(builder, config)
+    paths = [os.fspath(part.filename) for part in instructions]
     if config.file_format:
         convert = tfds.core.file_adapters.convert_path_to_file_format
         paths = [os.fspath(convert(path, kind)) for path in paths]
     counts = {path: part.examples_in_shard for path, part in zip(paths, instructions, strict=True)}
     listed = []
     for path in counts:
-        if not (found := files.match(path)):
+        if not (matches := files.match(path)):
             raise TextmixError(f"{path} is missing. Delete its folder and prepare it again.")
-        listed.append(found[0])
+        listed.append(matches[0])
     cuts = dict(zip(counts, _cut(listed, list(counts.values()), kind.value), strict=True))
     parts = [
         row_range
@@ -117,13 +121,12 @@ def listing(builder: Any, instructions: Sequence[Any], decoders: Any, config: An
         for row_range in row_ranges.within(cuts[path], part.skip, part.skip + part.take)
     ]
     parser = _parser(builder.info.features, decoders)
-    spec, bad = parser.spec, BadRecords(can_skip=False)
+    spec = parser.spec
+    bad = BadRecords(can_skip=False)
     chunks = [row_ranges.chunk(row_range, parser, bad, "record") for row_range in parts]
     if config.add_tfds_id:
-        spec, chunks = (
-            spec | {"tfds_id": record_parsers.RECORD},
-            list(map(_with_ids, chunks, parts)),
-        )
+        spec = spec | {"tfds_id": record_parsers.RECORD}
+        chunks = list(map(_with_ids, chunks, parts))
     ranges = [(part.basename(), part.skip, part.take) for part in instructions]
     identity = fingerprints.digest(["tfds", ranges, tensor_codec.to_tf_spec(spec), decoders])
     return Listing(

@@ -79,8 +79,10 @@ class LazyTfdsLoader:
         own = [isinstance(split, TfdsSplit) for split in self._split_map.values()]
         if not name and not (own and all(own)):
             raise TextmixError("Give the name of a TFDS dataset, or a TfdsSplit for each split.")
-        self._name, self._data_dir = name, os.fspath(data_dir) if data_dir else None
-        self._decoders, self._read_only = decoders, read_only
+        self._name = name
+        self._data_dir = os.fspath(data_dir) if data_dir else None
+        self._decoders = decoders
+        self._read_only = read_only
         self._builder_kwargs = dict(builder_kwargs or {})
 
     def __repr__(self) -> str:
@@ -160,7 +162,8 @@ class LazyTfdsLoader:
             return None
 
     def _builder(self, split: str | None) -> Any:
-        name, data_dir = self._dataset(split), self.get_split_params(split)[1]
+        name = self._dataset(split)
+        data_dir = self.get_split_params(split)[1]
         options = self._builder_kwargs | ({"data_dir": data_dir} if data_dir else {})
         with _lock:
             if (key := self._key(split)) not in _builders:
@@ -196,7 +199,8 @@ class LazyTfdsLoader:
         return self.builder.info
 
     def _split_info(self, split: str) -> Any:
-        info, wanted = self._prepared(split).info, self._tfds_split(split)
+        info = self._prepared(split).info
+        wanted = self._tfds_split(split)
         try:
             return info.splits[wanted]
         except (KeyError, ValueError, AssertionError) as error:
@@ -214,7 +218,8 @@ class LazyTfdsLoader:
         return self._split_info(split).num_examples
 
     def _listing(self, split: str) -> Listing | None:
-        builder, config = self._builder(split), self.read_config
+        builder = self._builder(split)
+        config = self.read_config
         if not tfds_files.is_listable(builder, config):
             return None
         return tfds_files.listing(builder, self.files(split), self._decoders, config)

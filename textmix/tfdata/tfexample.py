@@ -59,10 +59,10 @@ def tfexample_to_dict(example: tf.train.Example) -> dict[str, Any]:
     for name in sorted(stored):
         kind = stored[name].WhichOneof("kind") or "float_list"
         tensor = tf.constant(list(getattr(stored[name], kind).value), _DTYPES[kind])
-        found = _PART.fullmatch(name)
-        key = found and (found[3] if found[1] else found[4])
-        if found and key in stored:
-            parts[str(key)].setdefault(found[1] or "sh", {})[int(found[2] or 0)] = tensor
+        match = _PART.fullmatch(name)
+        key = match and (match[3] if match[1] else match[4])
+        if match and key in stored:
+            parts[str(key)].setdefault(match[1] or "sh", {})[int(match[2] or 0)] = tensor
         else:
             values[name] = tensor
     result = {}

@@ -30,7 +30,8 @@ _NOT_ON_FLOATS = {"Cast", "FloorDiv", "FloorMod", "Minimum", "Maximum"}
 
 def _arguments(op: tf.Operation) -> dict[str, Any]:
     """Returns an op's input tensors, by the names of its parameters."""
-    inputs, named = iter(op.inputs), {}
+    inputs = iter(op.inputs)
+    named = {}
     for arg in op.op_def.input_arg:
         if arg.number_attr:
             named[arg.name] = [next(inputs) for _ in range(op.get_attr(arg.number_attr))]
@@ -76,7 +77,8 @@ def lift(function: Any) -> Callable[[Sequence[Any], int], list[tf.Tensor]] | Non
     constants = {inner.name: outer for outer, inner in graph.captures}
     if any(value.dtype == tf.resource for value in constants.values()):
         return None
-    varying, program = {tensor.name for tensor in inputs}, []
+    varying = {tensor.name for tensor in inputs}
+    program = []
     for op in _needed(graph):
         if op.type in ("Placeholder", "NoOp"):
             continue
@@ -90,18 +92,20 @@ def lift(function: Any) -> Callable[[Sequence[Any], int], list[tf.Tensor]] | Non
             varying.update(out.name for out in op.outputs)
         elif op.type not in _ELEMENT_WISE:
             return None
-        kernel, named = getattr(tf.raw_ops, op.type), _arguments(op)
+        kernel = getattr(tf.raw_ops, op.type)
+        named = _arguments(op)
         accepted = inspect.signature(kernel).parameters
         attributes = {a.name: op.get_attr(a.name) for a in op.op_def.attr if a.name in accepted}
         names = tf.nest.map_structure(lambda tensor: tensor.name, named)
         program.append((kernel, names, attributes, [out.name for out in op.outputs]))
-    input_names, output_names = [t.name for t in inputs], [t.name for t in graph.outputs]
+    input_names = [t.name for t in inputs]
+    output_names = [t.name for t in graph.outputs]
 
     def run(vectors: Sequence[Any], size: int) -> list[tf.Tensor]:
         known = constants | dict(zip(input_names, vectors, strict=True))
         for kernel, names, attributes, results in program:
-            found = kernel(**tf.nest.map_structure(known.get, names), **attributes)
-            known.update(zip(results, tf.nest.flatten(found), strict=True))
+            computed = kernel(**tf.nest.map_structure(known.get, names), **attributes)
+            known.update(zip(results, tf.nest.flatten(computed), strict=True))
         return [known[n] if n in varying else tf.fill([size], known[n]) for n in output_names]
 
     return run

@@ -168,15 +168,16 @@ class Vocabulary(abc.ABC):
 
     def _fingerprint(self) -> str:
         """Returns a hash of the content, the same in every process and at every path."""
-        known, rules = self._known_fingerprint or {}, fingerprints.current_rules()
+        known = self._known_fingerprint or {}
+        rules = fingerprints.current_rules()
         if rules not in known:
             cls = type(self)
             kind = (
                 cls.__name__ if identity.is_ours(cls) else arguments.describe(cls, self._arguments)
             )
             numbers = [self.vocab_size, self.extra_ids, self.eos_id, self.pad_id, self.unk_id]
-            found = identity.digest(kind, list(map(str, numbers)), self._content())
-            known = self.__dict__["_known_fingerprint"] = known | {rules: found}
+            fingerprint = identity.digest(kind, list(map(str, numbers)), self._content())
+            known = self.__dict__["_known_fingerprint"] = known | {rules: fingerprint}
         return known[rules]
 
     def __eq__(self, other: object) -> bool:

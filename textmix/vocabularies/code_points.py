@@ -15,7 +15,9 @@ import pyarrow as pa
 from textmix.core.compiled import compiled
 from textmix.vocabularies import arrays
 
-_AGREES, _UNTRIED, _DIFFERS = 0, 1, 2
+_AGREES = 0
+_UNTRIED = 1
+_DIFFERS = 2
 _SCANNED_BYTES = 256  # Most stretches of this size are ASCII, even in a text that is not.
 # Beside letters of each case, digits, punctuation, spaces, line ends, contractions and accents.
 _PLACES = "#a#'s A#b #'ll 1#234 .#. '#t  #  x\n\n#\n\n#1 e\u0301#\u0316 ### 你#好#'S#  #"

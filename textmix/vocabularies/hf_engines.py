@@ -59,7 +59,8 @@ class Engine:
     """
 
     def __init__(self, text: str, parse_special_tokens: bool, tokenizer: Any = None) -> None:
-        self._text, self._parses = text, parse_special_tokens
+        self._text = text
+        self._parses = parse_special_tokens
         self._is_old = not hasattr(import_extra("tokenizers", "huggingface"), "CompiledTokenizer")
         self.tokenizer = load(text) if tokenizer is None or self._is_old else tokenizer
         self._options = {**_PLAIN, "encode_special_tokens": not parse_special_tokens}

@@ -152,12 +152,12 @@ class HuggingFaceVocabulary(TextVocabulary):
         """The tokens that a chat template may name, such as `bos_token`. None is "has none"."""
         config = self._model.config
         extra = config.get("extra_special_tokens")
-        found = {
+        named = {
             name: hf_settings.token_text(token)
             for name, token in (config | (extra if isinstance(extra, dict) else {})).items()
             if name.endswith("_token") and isinstance(token, str | dict | None)
         }
-        return found | {f"{role}_token": token for role, token in self._tokens.items() if token}
+        return named | {f"{role}_token": token for role, token in self._tokens.items() if token}
 
     @functools.cached_property
     def _special_ids(self) -> dict[str, int | None]:

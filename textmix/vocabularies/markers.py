@@ -63,7 +63,8 @@ class MarkedEncoder(abc.ABC):
     """
 
     def __init__(self, markers: Mapping[str, int], spellings: Sequence[bytes]):
-        self.markers, self.pattern = markers, re.compile(f"({pattern_of(markers)})")
+        self.markers = markers
+        self.pattern = re.compile(f"({pattern_of(markers)})")
         self._sizes = np.array([*map(len, spellings)], np.int64)
         self._spellings = columns.rows(np.frombuffer(b"".join(spellings), np.uint8), self._sizes)
 
@@ -153,7 +154,7 @@ class MarkedTokenizer(MarkedEncoder):
     def _encode(self, texts: list[str], restore: Restore | None) -> pa.Array:
         if restore is None:
             return self._engine.encode(pa.array(texts, pa.large_string()))
-        renamed = [self.pattern.sub(lambda found: self._names[found[0]], text) for text in texts]
+        renamed = [self.pattern.sub(lambda marker: self._names[marker[0]], text) for text in texts]
         return arrays.join_rows(self._renamed().rows(list(map(restore, renamed))))
 
 
@@ -171,7 +172,8 @@ class MarkedPieces(MarkedEncoder):
         split = list(map(self.pattern.split, texts))
         between = [(restore or str)(text) for parts in split for text in parts[::2]]
         encoded = self._vocabulary._encode_block(pa.array(between, pa.large_binary()))
-        plain, rows = iter(encoded.to_pylist()), []
+        plain = iter(encoded.to_pylist())
+        rows = []
         for parts in split:
             rows.append(next(plain))
             for marker in parts[1::2]:

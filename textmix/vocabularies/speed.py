@@ -24,7 +24,8 @@ class Once(Generic[T]):
     """A value that the first of many threads makes, while the others wait."""
 
     def __init__(self, make: Callable[[], T]) -> None:
-        self._make, self._lock = make, threading.Lock()
+        self._make = make
+        self._lock = threading.Lock()
         self._made: list[T] = []
 
     def __call__(self) -> T:

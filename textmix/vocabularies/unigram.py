@@ -62,10 +62,12 @@ class UnigramVocabulary(TextVocabulary):
         return " ".join(self._words[each] for each in ids)
 
     def _encode_texts(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
-        words, bounds = texts, np.arange(len(texts) + 1)
+        words = texts
+        bounds = np.arange(len(texts) + 1)
         if self._split_on_space:
             rows = pc.split_pattern(texts, " ")
-            words, bounds = rows.flatten(), rows.offsets.to_numpy()
+            words = rows.flatten()
+            bounds = rows.offsets.to_numpy()
         coded = words.dictionary_encode()
         ids = [self._ids.get(word, self.unk_id) for word in coded.dictionary.to_pylist()]
         return arrays.id_lists(np.array(ids, np.int32)[coded.indices.to_numpy()], bounds)

@@ -21,10 +21,10 @@ from textmix.preprocessors.placeholder import keep_fields
 
 @compiled
 def _code_points(text: np.ndarray) -> int:
-    found = 0
+    count = 0
     for index in range(len(text)):
-        found += text[index] & 0xC0 != 0x80
-    return found
+        count += text[index] & 0xC0 != 0x80
+    return count
 
 
 def _characters(column: pa.Array) -> int:
@@ -61,9 +61,9 @@ class Characters:
         counter.update(dict.fromkeys(names, 0))
 
         def run(block: Block) -> Block:
-            found = {name: _characters(block[key]) for name, key in names.items()}
+            counts = {name: _characters(block[key]) for name, key in names.items()}
             with self._lock:
-                counter.update(found)
+                counter.update(counts)
             return block
 
         # Until the output features are made, the steps after a cache may read any field.
@@ -87,7 +87,7 @@ class Characters:
         return pipeline.then(self._step(pipeline.schema, self._late))
 
     def stats(self) -> dict[str, int]:
-        found = {**self._early, **self._late}
-        if "text" not in found and (outputs := [key for key in self._outputs if key in found]):
-            found["text"] = sum(found[key] for key in outputs)
-        return {f"{key}_chars": count for key, count in found.items()}
+        counts = {**self._early, **self._late}
+        if "text" not in counts and (outputs := [key for key in self._outputs if key in counts]):
+            counts["text"] = sum(counts[key] for key in outputs)
+        return {f"{key}_chars": count for key, count in counts.items()}

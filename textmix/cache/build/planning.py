@@ -114,7 +114,9 @@ def _units(listing: Listing) -> list[_Range] | None:
     A file with no chunk, such as an index, goes with the one before it.
     """
     positions = {file.path: position for position, file in enumerate(listing.files)}
-    first_files, first_chunks, sizes = [0], [0], [0]
+    first_files = [0]
+    first_chunks = [0]
+    sizes = [0]
     last_position = None
     for number, chunk in enumerate(listing.chunks):
         position = positions.get(chunk.group)
@@ -199,7 +201,8 @@ class _Planner:
         self._settings = settings
         self._listing = listing = task.source._listing(split)
         if listing:
-            self._files, reader = listing.files, listing.identity
+            self._files = listing.files
+            reader = listing.identity
         else:
             self._files, reader = task.source._contents(split)
         self._naming = names.SHARED
@@ -346,7 +349,8 @@ class _Planner:
 
     def plan(self, old: Ledger | None, is_whole: Callable[[Receipt], bool]) -> SplitPlan:
         reusable = self._reusable(old, is_whole) if old and old.recipe == self._recipe else {}
-        least, most = self._settings.least, self._settings.most
+        least = self._settings.least
+        most = self._settings.most
         total = max(sum(unit.size for unit in self._units), 1)
         job_bytes: float = PYTHON_JOB_BYTES if self._steps.has_python else _JOB_BYTES
         job_bytes = min(max(job_bytes, total // _MAX_JOBS), math.ceil(total / least))

@@ -10,8 +10,12 @@ from textmix.core import columns
 from textmix.core.compiled import compiled
 
 # The columns that format 2 adds. Each feature's checksums are named after it.
-CHECKSUM, SOURCE, LINE = "__checksum__", "__source__", "__line__"
-ID, DOCUMENT = "__id__", "__document__"  # Format 3 adds each document's id, and its hash.
+CHECKSUM = "__checksum__"
+SOURCE = "__source__"
+LINE = "__line__"
+# Format 3 adds each document's id, and its hash.
+ID = "__id__"
+DOCUMENT = "__document__"
 PLACE_TYPES = {SOURCE: pa.int32(), LINE: pa.int64(), ID: pa.large_binary()}
 NULLS = "__nulls__"  # See `conditions.null_bits`. The shards of textmix 0.2.0 lack it.
 MAGIC_BYTES = 8  # They come before the first message.
@@ -44,7 +48,9 @@ def scan(read: ReadBytes, size: int, rows: int) -> list[Batch]:
     """Finds the batches of a file that has no index. It reads their headers alone."""
     image = np.zeros(size, np.uint8)  # Pages that are never touched take no memory.
     buffer = pa.py_buffer(image)
-    reader, schema, found = pa.BufferReader(buffer), None, []
+    reader = pa.BufferReader(buffer)
+    schema = None
+    batches = []
     reader.seek(MAGIC_BYTES)
     while rows > 0:
         start = reader.tell()
@@ -56,9 +62,9 @@ def scan(read: ReadBytes, size: int, rows: int) -> list[Batch]:
         if schema is None:
             schema = pa.ipc.read_schema(message)
         else:
-            found.append(batch_at(message, schema, buffer.address))
-            rows -= found[-1].rows
-    return found
+            batches.append(batch_at(message, schema, buffer.address))
+            rows -= batches[-1].rows
+    return batches
 
 
 def _within(read: ReadBytes, buffer: list[int], start: int, stop: int) -> np.ndarray:
@@ -90,7 +96,8 @@ def read_rows(
         return columns.struct(fields, count)
     if pa.types.is_large_list(kind) or pa.types.is_large_binary(kind):
         edges = read_offsets(read, next(buffers), start, stop)
-        first, last = int(edges[0]), int(edges[-1])
+        first = int(edges[0])
+        last = int(edges[-1])
         if pa.types.is_large_binary(kind):
             return columns.strings(_within(read, next(buffers), first, last), edges - first)
         return columns.rows(read_rows(read, kind.value_type, buffers, first, last), np.diff(edges))
@@ -129,14 +136,18 @@ def _words(column: pa.Array) -> tuple[np.ndarray, int]:
 
 def checksums(column: pa.Array) -> np.ndarray:
     """Returns a 32-bit checksum of each row."""
-    kind, size = column.type, len(column)
+    kind = column.type
+    size = len(column)
     if pa.types.is_struct(kind):
         fields = [np.zeros(size, np.uint32), *map(checksums, columns.fields(column).values())]
-        words, edges = np.stack(fields, 1).ravel(), np.arange(size + 1) * len(fields)
+        words = np.stack(fields, 1).ravel()
+        edges = np.arange(size + 1) * len(fields)
     elif pa.types.is_large_binary(kind):
-        words, edges = np.frombuffer(column.buffers()[2] or b"", np.uint8), columns.offsets(column)
+        words = np.frombuffer(column.buffers()[2] or b"", np.uint8)
+        edges = columns.offsets(column)
     elif pa.types.is_large_list(kind):
-        (words, width), edges = _words(columns.values(column)), columns.offsets(column)
+        words, width = _words(columns.values(column))
+        edges = columns.offsets(column)
         edges = (edges - edges[0]) * width
     else:
         words, width = _words(column)

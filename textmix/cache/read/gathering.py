@@ -21,7 +21,8 @@ class Part:
     """
 
     def __init__(self, first: int, features: Mapping[str, pa.Array]):
-        self.first, self.features = first, features
+        self.first = first
+        self.features = features
         self.addresses = {
             key: _addresses(column) for key, column in features.items() if _value_bytes(column.type)
         }
@@ -44,14 +45,16 @@ def _gather(
     addresses: np.ndarray, owners: np.ndarray, within: np.ndarray, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
     count = len(owners)
-    starts, edges = np.empty(count, np.int64), np.zeros(count + 1, np.int64)
+    starts = np.empty(count, np.int64)
+    edges = np.zeros(count + 1, np.int64)
     for row in range(count):
         ends = numba.carray(pointer(addresses[owners[row], 0] + 8 * within[row]), 2, np.int64)
         starts[row] = addresses[owners[row], 1] + ends[0] * width
         edges[row + 1] = edges[row] + ends[1] - ends[0]
     out = np.empty(edges[count] * width, np.uint8)
     for row in range(count):
-        size, target = (edges[row + 1] - edges[row]) * width, np.uint64(edges[row] * width)
+        size = (edges[row + 1] - edges[row]) * width
+        target = np.uint64(edges[row] * width)
         source = numba.carray(pointer(starts[row]), size, np.uint8)
         for step in range(np.uint64(size)):  # Unsigned indices let the loop vectorize.
             out[target + step] = source[step]
@@ -62,18 +65,19 @@ def gather(parts: Sequence[Part], rows: np.ndarray) -> dict[str, pa.Array]:
     """Returns each feature of these rows. The parts are in order, and hold them all."""
     firsts = np.array([part.first for part in parts], np.int64)
     owners = np.searchsorted(firsts, rows, "right") - 1
-    within, found = rows - firsts[owners], {}
+    within = rows - firsts[owners]
+    features = {}
     for key, example in parts[0].features.items():
         if width := _value_bytes(kind := example.type):
             addresses = np.array([part.addresses[key] for part in parts], np.int64)
             data, edges = _gather(addresses, owners, within, width)
             if pa.types.is_large_binary(kind):
-                found[key] = columns.strings(data, edges)
+                features[key] = columns.strings(data, edges)
             else:
                 values = data.view(columns.numpy_type(kind.value_type))
-                found[key] = columns.rows(values, np.diff(edges))
+                features[key] = columns.rows(values, np.diff(edges))
         else:
             slots = np.argsort(owners, kind="stable")
             rows_of = np.split(within[slots], np.searchsorted(owners[slots], range(1, len(parts))))
-            found[key] = columns.gather([part.features[key] for part in parts], rows_of, slots)
-    return found
+            features[key] = columns.gather([part.features[key] for part in parts], rows_of, slots)
+    return features

@@ -37,7 +37,8 @@ class SeqioSplit(StoredSplit):
     def __init__(self, folder: str, split: str):
         info = _json(folder, f"info.{split}.json")
         self._stats: dict[str, int] = _json(folder, f"stats.{split}.json")
-        count, features = info.get("num_shards", 0), info.get("features", {})
+        count = info.get("num_shards", 0)
+        features = info.get("features", {})
         self._specs = {k: tf.TensorSpec(f["shape"], f["dtype"]) for k, f in features.items()}
         paths = [
             files.join(folder, f"{split}.tfrecord-{i:05d}-of-{count:05d}") for i in range(count)
@@ -74,13 +75,14 @@ class SeqioSplit(StoredSplit):
             return []
         records = ProtoDataSource({"all": paths}, lambda record: record).get_dataset("all", False)
         first = tf.train.Example.FromString(next(records.as_numpy_iterator(), b""))
-        found = sorted(first.features.feature.keys() - self._specs.keys())
-        if sparse := [key for key in found if key.startswith("_sp:")]:
+        extra_keys = sorted(first.features.feature.keys() - self._specs.keys())
+        if sparse := [key for key in extra_keys if key.startswith("_sp:")]:
             raise TextmixError(f"The cache holds the sparse feature {sparse[0]}. Cache it again.")
-        return found
+        return extra_keys
 
     def _shaped(self, key: str, record: dict[str, Any]) -> Any:
-        flat, shape = record[key], self._specs[key].shape
+        flat = record[key]
+        shape = self._specs[key].shape
         names = [tfexample_ragged_length_key(key, dim) for dim in range(shape.rank)]
         if lengths := [record[name] for name in names if name in self._extras]:
             return tf.RaggedTensor.from_nested_row_lengths(flat, lengths)
@@ -93,12 +95,12 @@ class SeqioSplit(StoredSplit):
         flat = all(spec.shape.rank < 2 for spec in self._specs.values())
 
         def restore(record: dict[str, Any]) -> dict[str, Any]:
-            found = {key: self._shaped(key, record) for key in self._specs}
+            features = {key: self._shaped(key, record) for key in self._specs}
             return {
                 key: value
                 if value.dtype == self._specs[key].dtype
                 else tf.cast(value, self._specs[key].dtype)
-                for key, value in found.items()
+                for key, value in features.items()
             }
 
         return mapping.map_step(restore, schema, batched=flat)

@@ -57,7 +57,7 @@ def _search(task: TaskDefinition) -> tuple[str, bool] | None:
 
 
 def folder_of(task: TaskDefinition) -> str | None:
-    return found[0] if (found := _search(task)) else None
+    return located[0] if (located := _search(task)) else None
 
 
 def require_folder(task: TaskDefinition) -> tuple[str, bool]:
@@ -67,12 +67,12 @@ def require_folder(task: TaskDefinition) -> tuple[str, bool]:
             f"Task {task.name!r} cannot be cached. Add textmix.CacheDatasetPlaceholder() to its "
             "preprocessors, after tokenize."
         )
-    if (found := _search(task)) is None:
+    if (located := _search(task)) is None:
         raise TextmixError(
             f"Task {task.name!r} has no cache in {directories.get_global_cache_dirs()}. Build it "
             "with `textmix cache` or cache_task, and name its folder with add_global_cache_dirs."
         )
-    return found
+    return located
 
 
 def _is_ours(folder: str) -> bool:
@@ -80,8 +80,8 @@ def _is_ours(folder: str) -> bool:
 
 
 def _seqio_splits(folder: str) -> list[str]:
-    found = files.list_files(files.join(glob.escape(folder), "info.*.json"))
-    return [path.rpartition("/")[2][len("info.") : -len(".json")] for path in found]
+    info_paths = files.list_files(files.join(glob.escape(folder), "info.*.json"))
+    return [path.rpartition("/")[2][len("info.") : -len(".json")] for path in info_paths]
 
 
 def splits_of(task: Provider) -> list[str]:

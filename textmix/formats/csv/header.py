@@ -59,12 +59,13 @@ class _Sample:
             self.dialect.unspaced(self.text(row)).decode(errors="replace"), newline=""
         )
         quoting: Any = csv.QUOTE_MINIMAL if self.dialect.quoted else csv.QUOTE_NONE
-        found = next(csv.reader(text, delimiter=self.dialect.delimiter, quoting=quoting))
-        return [cell.strip() for cell in found]
+        cells = next(csv.reader(text, delimiter=self.dialect.delimiter, quoting=quoting))
+        return [cell.strip() for cell in cells]
 
     def has_all_spaces(self) -> bool:
         """Whether the header and a row have spaces after delimiters, and only quotes lack them."""
-        spaces, before_quote = [], f'{self.dialect.delimiter}"'.encode()
+        spaces = []
+        before_quote = f'{self.dialect.delimiter}"'.encode()
         for row in np.flatnonzero(self.widths > 1).tolist():
             text = self.text(row)
             spaces.append(len(text) - len(self.dialect.unspaced(text)))
@@ -90,7 +91,8 @@ class _Sample:
         for row in range(1, min(len(self.widths) // 2, _TITLE_ROWS) + 1):
             if row == len(self.widths):
                 break
-            above, is_set_off = self.cells(row - 1), self._filled[row] > self._filled[row - 1] + 1
+            above = self.cells(row - 1)
+            is_set_off = self._filled[row] > self._filled[row - 1] + 1
             if any(above[1:]) and not (is_set_off and len(above) < self.widths[row]):
                 break
             if (
@@ -136,13 +138,15 @@ def _head(text: lines.TextFile) -> tuple[bytes, bool]:
     return head, True
 
 
-def _best(path: str, found: list[tuple[_Sample, int]]) -> tuple[_Sample, int]:
+def _best(path: str, candidates: list[tuple[_Sample, int]]) -> tuple[_Sample, int]:
     """Picks the delimiter that gives a table. A file's ending breaks ties in favour of tabs."""
     is_tsv = re.search(r"\.(tsv|tab)(\.\w+)?$", path, re.IGNORECASE)
-    found = sorted(found, key=lambda pair: not (is_tsv and pair[0].dialect.delimiter == "\t"))
-    wide = [(sample, row) for sample, row in found if sample.widths[row] > 1]
+    candidates = sorted(
+        candidates, key=lambda pair: not (is_tsv and pair[0].dialect.delimiter == "\t")
+    )
+    wide = [(sample, row) for sample, row in candidates if sample.widths[row] > 1]
     if not wide:
-        return found[0]
+        return candidates[0]
     best = max(sample.fit(row) for sample, row in wide)
     tied = [(sample, row) for sample, row in wide if sample.fit(row) == best]
     if len(tied) > 1:
@@ -162,7 +166,8 @@ def find(
     header: bool,
 ) -> Layout | None:
     """Returns the layout of a file, or None if it is blank."""
-    path, (head, final) = text.file.path, _head(text)
+    path = text.file.path
+    head, final = _head(text)
     dialects = [Dialect(each, quoted) for each in delimiter or _DELIMITERS]
     samples = [_sample(head, final, dialect, header) for dialect in dialects]
     samples = [sample for sample in samples if len(sample.widths)]
@@ -174,11 +179,12 @@ def find(
     if not samples:
         raise TextmixError(f"{path} has no header in its first {len(head)} bytes. Add one.")
     named = [(sample, sample.row_naming(columns)) for sample in samples] if columns else []
-    found = [(sample, row) for sample, row in named if row is not None]
-    sample, row = _best(path, found or [(each, each.row_after_titles()) for each in samples])
-    if not found and not sample.has_sure_title(row):
+    candidates = [(sample, row) for sample, row in named if row is not None]
+    sample, row = _best(path, candidates or [(each, each.row_after_titles()) for each in samples])
+    if not candidates and not sample.has_sure_title(row):
         raise _title_or_header(path, sample, row)
-    where, names = f"{path}, line {sample.line_after(row)}", sample.cells(row)
+    where = f"{path}, line {sample.line_after(row)}"
+    names = sample.cells(row)
     try:
         sample.text(row).decode()
     except UnicodeDecodeError:
@@ -208,22 +214,22 @@ def one_column_remedy(dialect: Dialect) -> str:
 
 
 def _position(where: str, column: str, names: list[str]) -> int:
-    found = [index for index, name in enumerate(names) if name == column]
-    if not found:
+    matches = [index for index, name in enumerate(names) if name == column]
+    if not matches:
         wanted = titles.folded(column)
-        found = [index for index, name in enumerate(names) if titles.folded(name) == wanted]
-    if not found:
+        matches = [index for index, name in enumerate(names) if titles.folded(name) == wanted]
+    if not matches:
         hint = choices(column, (name[:40] for name in names if name), "columns")
         raise TextmixError(
             f"{where}: the header has no column {column!r}. {hint} If the file has no header, "
             "pass header=False."
         )
-    if len(found) > 1:
+    if len(matches) > 1:
         raise TextmixError(
-            f"{where}: the header has {len(found)} columns named {column!r}. Rename one, or name "
+            f"{where}: the header has {len(matches)} columns named {column!r}. Rename one, or name "
             "the columns that you need in columns=[...]."
         )
-    return found[0]
+    return matches[0]
 
 
 def _headerless(
@@ -234,5 +240,5 @@ def _headerless(
     if not samples:
         return Layout(otherwise, len(columns), positions)
     best = [sample for sample, fit in zip(samples, fits, strict=True) if fit == max(fits)]
-    found = [(sample, int(np.argmax(sample.widths == len(columns)))) for sample in best]
-    return Layout(_best(path, found)[0].dialect, len(columns), positions)
+    candidates = [(sample, int(np.argmax(sample.widths == len(columns)))) for sample in best]
+    return Layout(_best(path, candidates)[0].dialect, len(columns), positions)

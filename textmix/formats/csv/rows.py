@@ -9,9 +9,15 @@ from textmix.core import columns
 from textmix.core.compiled import compiled
 from textmix.formats import record_index
 
-BLANK, MISQUOTED = 0, -1  # Widths that stand for rows which hold no record.
+# Widths that stand for rows which hold no record.
+BLANK = 0
+MISQUOTED = -1
+
 _LF, _CR, _SPACE, _QUOTE = b'\n\r "'
-_QUOTED, _SPACED = 256, 512  # Added to a delimiter's code, to make one number of a dialect.
+
+# Added to a delimiter's code, to make one number of a dialect.
+_QUOTED = 256
+_SPACED = 512
 
 
 @compiled
@@ -20,24 +26,35 @@ def _scan(data: np.ndarray, dialect: int, final: bool, out: np.ndarray) -> int:
 
     If `out` is too short, its last entry describes the last row.
     """
-    delimiter, quoted, size = dialect % _QUOTED, dialect & _QUOTED > 0, len(data)
+    delimiter = dialect % _QUOTED
+    quoted = dialect & _QUOTED > 0
+    size = len(data)
     count = at = line = 0
     while at < size:
-        width, filled, broken, fresh, first_line = 1, False, False, True, line
+        width = 1
+        filled = False
+        broken = False
+        fresh = True
+        first_line = line
         while at < size and data[at] != _LF and data[at] != _CR:
             byte = data[at]
             at += 1
             if byte == delimiter:
-                width, fresh = width + 1, True
+                width += 1
+                fresh = True
                 at += dialect >= _SPACED and at < size and data[at] == _SPACE
                 continue
             opens = fresh and quoted and byte == _QUOTE and not broken
-            filled, fresh = filled or byte != _SPACE, False
+            filled = filled or byte != _SPACE
+            fresh = False
             if not opens:
                 continue
-            opened_at, opened_line, closed = at, line, False
+            opened_at = at
+            opened_line = line
+            closed = False
             while at < size and not closed:
-                byte, following = data[at], data[min(at + 1, size - 1)]
+                byte = data[at]
+                following = data[min(at + 1, size - 1)]
                 at += 1
                 if byte == _QUOTE:
                     closed = at == size or following != _QUOTE
@@ -49,13 +66,15 @@ def _scan(data: np.ndarray, dialect: int, final: bool, out: np.ndarray) -> int:
             after = data[at] if at < size else _LF
             broken = not closed or (after != delimiter and after != _LF and after != _CR)
             if broken and opened_line == first_line:  # A stray quote spoils only its own line.
-                at, line = opened_at, opened_line
+                at = opened_at
+                line = opened_line
         if not final and (at == size or (at == size - 1 and data[at] == _CR)):
             return count
         at += 2 if at + 1 < size and data[at] == _CR and data[at + 1] == _LF else 1
         line += 1
         row = min(count, len(out) - 1)
-        out[row, 0], out[row, 2] = min(at, size), line
+        out[row, 0] = min(at, size)
+        out[row, 2] = line
         out[row, 1] = MISQUOTED if broken else width if filled else BLANK
         count += 1
     return count
@@ -64,7 +83,11 @@ def _scan(data: np.ndarray, dialect: int, final: bool, out: np.ndarray) -> int:
 @compiled
 def _unspace(data: np.ndarray, dialect: int, out: np.ndarray) -> int:
     """Copies sound rows without the space after each delimiter. Returns their new size."""
-    size, fresh, in_quotes, is_quoted, separated = 0, True, False, False, False
+    size = 0
+    fresh = True
+    in_quotes = False
+    is_quoted = False
+    separated = False
     for byte in data:
         if separated and byte == _SPACE:
             separated = False

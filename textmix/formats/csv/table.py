@@ -72,8 +72,8 @@ class Table:
             return
         path = self.text.file.path
         if stop is None:
-            found = record_index.blocks(path, self.text.stream(), layout.dialect.framing)
-            blocks: Iterator[bytes] = (block for block, _ in found)
+            numbered_blocks = record_index.blocks(path, self.text.stream(), layout.dialect.framing)
+            blocks: Iterator[bytes] = (block for block, _ in numbered_blocks)
         else:
             blocks = decoding.as_utf8(path, self._marks.read(first, stop), self.text.encoding)
         before = self._lines_before(first)
@@ -94,7 +94,8 @@ class Table:
         }
         for row in decoding.invalid_rows(rows.texts):
             if filled[row]:
-                good[row], faults[int(starts[row])] = False, decoding.invalid(self.text.encoding)
+                good[row] = False
+                faults[int(starts[row])] = decoding.invalid(self.text.encoding)
         if layout.header and layout.width > 1:  # Files joined end to end repeat their header.
             alike = np.flatnonzero(cols.to_numpy(pc.starts_with(rows.texts, layout.header)) & good)
             for row in alike.tolist():
@@ -167,5 +168,5 @@ def _fields(text: bytes, layout: Layout) -> pa.Array:
             column_types=dict.fromkeys(wanted, pa.large_binary()), include_columns=wanted
         ),
     )
-    found = {name: table[str(at)].combine_chunks() for name, at in layout.positions.items()}
-    return cols.struct(found, len(table))
+    fields = {name: table[str(at)].combine_chunks() for name, at in layout.positions.items()}
+    return cols.struct(fields, len(table))

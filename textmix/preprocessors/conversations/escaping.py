@@ -40,14 +40,16 @@ class Escaper:
         """Returns JSON data without markers, and what puts them back, if it had any."""
         if not self._is_suspect(value):
             return value, None
-        stem, written, hidden = _STEM, repr(value), list[str]()
+        stem = _STEM
+        written = repr(value)
+        hidden = list[str]()
         while str(stem) in written:
             stem += 1
 
-        def code(found: re.Match) -> str:
-            if found[0] not in hidden:
-                hidden.append(found[0])
-            return f"{stem}{hidden.index(found[0]):06d}"
+        def code(marker: re.Match) -> str:
+            if marker[0] not in hidden:
+                hidden.append(marker[0])
+            return f"{stem}{hidden.index(marker[0]):06d}"
 
         def walk(part: Any) -> Any:
             if isinstance(part, dict):
@@ -57,6 +59,6 @@ class Escaper:
             return type(part)(self._pattern.sub(code, part)) if isinstance(part, str) else part
 
         def restore(text: str) -> str:
-            return re.sub(rf"{stem}(\d{{6}})", lambda found: hidden[int(found[1])], text)
+            return re.sub(rf"{stem}(\d{{6}})", lambda marker: hidden[int(marker[1])], text)
 
         return walk(value), restore

@@ -17,7 +17,8 @@ from textmix.core.errors import TextmixError
 from textmix.preprocessors.conversations.messages import JsonResult
 
 # These surround each `{% generation %}` block. Digits pass through every filter unchanged.
-MARK_START, MARK_END = "8290417356102401", "8290417356102402"
+MARK_START = "8290417356102401"
+MARK_END = "8290417356102402"
 _DEFAULT_DATE = "2025-01-01"
 _OURS = {"messages", "tools", "add_generation_prompt"}
 

@@ -49,11 +49,12 @@ def _parts(marker: Any, vocabulary: Vocabulary) -> list[Any]:
         return parts
     # A special token in a marker's text stands for its id.
     special = vocabulary._model.special
-    pattern, found = re.compile(f"({pattern_of(special)})"), []
+    pattern = re.compile(f"({pattern_of(special)})")
+    template_parts = []
     for part in parts:
         pieces = filter(None, pattern.split(part)) if isinstance(part, str) else [part]
-        found += [special.get(piece, piece) for piece in pieces]
-    return found
+        template_parts += [special.get(piece, piece) for piece in pieces]
+    return template_parts
 
 
 def _ids(parts: list[Any], vocabulary: Vocabulary) -> list[int]:
@@ -135,11 +136,13 @@ class RoleFormat:
             )
         heads = columns.take(self.before, indices)
         turns = columns.join(heads, bodies, columns.take(self.after, indices))
-        sizes, opening = columns.lengths(turns), columns.lengths(heads)
+        sizes = columns.lengths(turns)
+        opening = columns.lengths(heads)
         weights = np.column_stack([np.zeros(len(sizes), bool), learned])
         mask = np.repeat(weights.ravel(), np.column_stack([opening, sizes - opening]).ravel())
         totals = np.diff(columns.offsets_of(sizes)[columns.offsets_of(counts)])
-        starts, widths = np.tile(self.start, len(counts)), np.full(len(counts), len(self.start))
+        starts = np.tile(self.start, len(counts))
+        widths = np.full(len(counts), len(self.start))
         return (
             columns.join(columns.rows(starts, widths), columns.rows(columns.values(turns), totals)),
             columns.join(columns.rows(starts * 0, widths), columns.rows(mask, totals)),

@@ -8,7 +8,8 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-UNIGRAM, BPE = 1, 2
+UNIGRAM = 1
+BPE = 2
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -48,7 +49,8 @@ def _declare() -> descriptor_pool.DescriptorPool:
             label = _Field.LABEL_REPEATED if name == "pieces" else _Field.LABEL_OPTIONAL
             field = message.field.add(name=name, number=number, label=label, default_value=default)
             if kind in _MESSAGES:
-                field.type, field.type_name = _Field.TYPE_MESSAGE, f".{kind}"
+                field.type = _Field.TYPE_MESSAGE
+                field.type_name = f".{kind}"
             else:
                 field.type = getattr(_Field, f"TYPE_{kind}")
     pool = descriptor_pool.DescriptorPool()

@@ -74,7 +74,8 @@ def _longest_rule(rules: np.ndarray, data: np.ndarray, start: int, stop: int) ->
             break
         node ^= _offset(unit)
         if unit & 0x100:
-            length, replacement = at + 1 - start, rules[node] & 0x7FFFFFFF
+            length = at + 1 - start
+            replacement = rules[node] & 0x7FFFFFFF
     return length, replacement
 
 
@@ -94,7 +95,9 @@ def _put(out: np.ndarray, size: int, byte: int) -> int:
     if byte != _SPACE:
         out[size] = byte
         return size + 1
-    out[size], out[size + 1], out[size + 2] = 0xE2, 0x96, 0x81
+    out[size] = 0xE2
+    out[size + 1] = 0x96
+    out[size + 2] = 0x81
     return size + 3
 
 
@@ -114,7 +117,9 @@ def _normalize(
     """Fills `out` and `out_bounds`. Returns False if `out` is too small."""
     size = np.int64(0)
     for text in range(len(bounds) - 1):
-        at, stop, first = bounds[text], bounds[text + 1], size
+        at = bounds[text]
+        stop = bounds[text + 1]
+        first = size
         if size + 3 * (stop - at + 1) > len(out):  # Only a replacement can need more.
             return False
         if add_prefix and at < stop:
@@ -128,7 +133,9 @@ def _normalize(
                 skip_spaces = squeeze and byte == _SPACE
                 at += 1
                 continue
-            length, begin, replaced = longest_prefix(user_trie, data, at, stop), at, False
+            length = longest_prefix(user_trie, data, at, stop)
+            begin = at
+            replaced = False
             if not length:
                 length, replacement = _longest_rule(rules, data, at, stop)
                 replaced = length > 0

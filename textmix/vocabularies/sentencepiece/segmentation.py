@@ -42,7 +42,8 @@ def best_path(
                 totals[place, 0] -= here
             here = np.float32(0)
         next_start = min(start + character_length(word[start]), size)
-        node, end = ROOT, start
+        node = ROOT
+        end = start
         while end < size and (node >= 0 or end < next_start):
             node = child(trie, node, word[end]) if node >= 0 else -1
             end += 1
@@ -52,7 +53,9 @@ def best_path(
             total = scores[piece] + here
             totals[end, 1] = max(totals[end, 1], min(total, totals[end, 0]))
             if total > totals[end, 0]:
-                totals[end, 0], links[end, 0], links[end, 1] = total, start, piece
+                totals[end, 0] = total
+                links[end, 0] = start
+                links[end, 1] = piece
             reached = max(reached, end)
         start = next_start
 
@@ -79,10 +82,13 @@ def merge_pairs(
         fixed = longest_prefix(user_trie, word, start, size)
         end = min(start + (fixed if fixed else character_length(word[start])), size)
         ends[start] = 0 if fixed else end
-        links[end, 0], links[end, 1] = start, _find(trie, word, start, end)
+        links[end, 0] = start
+        links[end, 1] = _find(trie, word, start, end)
         start = end
     agenda = [(0.0, 0, 0) for _ in range(0)]
-    first, last = 0, size  # The pieces that start in this range have a new right neighbour.
+    # The pieces that start in this range have a new right neighbour.
+    first = 0
+    last = size
     while True:
         while first < last:
             middle = ends[first]
@@ -96,6 +102,9 @@ def merge_pairs(
         _, start, end = heapq.heappop(agenda)
         middle = ends[start]
         if middle and ends[middle] == end:  # Otherwise one of the two has been joined since.
-            ends[start], ends[middle] = end, 0
-            links[end, 0], links[end, 1] = start, _find(trie, word, start, end)
-            first, last = links[start, 0] if start else start, start + 1
+            ends[start] = end
+            ends[middle] = 0
+            links[end, 0] = start
+            links[end, 1] = _find(trie, word, start, end)
+            first = links[start, 0] if start else start
+            last = start + 1

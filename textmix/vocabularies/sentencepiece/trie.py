@@ -46,7 +46,8 @@ def child(trie: np.ndarray, node: int, byte: int) -> int:
 @compiled
 def longest_prefix(trie: np.ndarray, data: np.ndarray, start: int, stop: int) -> int:
     """Returns the length of the longest piece that starts here, or 0."""
-    node, length = np.int64(ROOT), 0
+    node = np.int64(ROOT)
+    length = 0
     for at in range(start, stop):
         node = child(trie, node, data[at])
         if node < 0:

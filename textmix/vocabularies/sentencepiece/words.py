@@ -48,7 +48,8 @@ def word_encoder(serialized: bytes, reference: Encoder) -> Encoder | None:
     user_ids = {text: ids[text] for text, _, kind in pieces if kind == model_proto.USER_DEFINED}
     if not _splits_into_words(model, pieces, ids) or _nests_deeply(user_ids):
         return None
-    trie, user_trie = build_trie(ids), build_trie(user_ids)
+    trie = build_trie(ids)
+    user_trie = build_trie(user_ids)
     if trie is None or user_trie is None:
         return None
     is_bpe = model.trainer_spec.model_type == model_proto.BPE
@@ -92,10 +93,10 @@ def _splits_into_words(model: Any, pieces: list[tuple], ids: dict[bytes, int]) -
 
 def _joiners(ids: dict[bytes, int]) -> np.ndarray:
     """Says for each byte whether some piece has it before a "▁" that would start a word."""
-    found = np.zeros(256, np.bool_)
+    is_joiner = np.zeros(256, np.bool_)
     for match in re.finditer("▁(?<=[^\0▁]▁)", spelled := b"\0".join(ids).decode()):
-        found[spelled[match.start() - 1].encode()[-1]] = True
-    return found
+        is_joiner[spelled[match.start() - 1].encode()[-1]] = True
+    return is_joiner
 
 
 def _nests_deeply(user_ids: dict[bytes, int]) -> bool:
@@ -194,12 +195,14 @@ def _encode(
     memo = np.zeros(rows, _MEMO)
     count = kept = 0
     for text in range(len(bounds) - 1):
-        end, stop = bounds[text], bounds[text + 1]
+        end = bounds[text]
+        stop = bounds[text + 1]
         score = np.float32(0)
         while end < stop:
             start = end
             end, code = _next_word(data, start, stop, joiners)
-            size, seen = end - start, memo[code & (rows - 1)]
+            size = end - start
+            seen = memo[code & (rows - 1)]
             known = seen.length == size and abs(score) < seen.limit
             for index in range(size if known else 0):
                 known &= data[seen.start + index] == data[start + index]
@@ -215,25 +218,36 @@ def _encode(
                 merge_pairs(data[start:end], trie, user_trie, scores, links)
             else:
                 best_path(data[start:end], score, trie, scores, links, totals)
-            place, steps = size, 0
+            place = size
+            steps = 0
             while place:
-                ends[steps], steps, place = place, steps + 1, links[place, 0]
-            seen.start, seen.length, seen.first_id, seen.first_score = start, size, count, kept
+                ends[steps] = place
+                steps += 1
+                place = links[place, 0]
+            seen.start = start
+            seen.length = size
+            seen.first_id = count
+            seen.first_score = kept
             margin = np.inf
             for step in range(steps - 1, -1, -1):
                 place = ends[step]
                 piece = links[place, 1]
                 if piece >= 0:
-                    out[count], count = piece, count + 1
+                    out[count] = piece
+                    count += 1
                 elif len(byte_ids):
                     for index in range(start + links[place, 0], start + place):
-                        out[count], count = byte_ids[data[index]], count + 1
+                        out[count] = byte_ids[data[index]]
+                        count += 1
                 elif count == out_bounds[text] or out[count - 1] != unknown:  # One for a run.
-                    out[count], count = unknown, count + 1
+                    out[count] = unknown
+                    count += 1
                 if not is_bpe:
-                    kept_scores[kept], kept = scores[piece], kept + 1
+                    kept_scores[kept] = scores[piece]
+                    kept += 1
                     margin = min(margin, np.float64(totals[place, 0]) - totals[place, 1])
-            seen.num_ids, seen.num_scores = count - seen.first_id, kept - seen.first_score
+            seen.num_ids = count - seen.first_id
+            seen.num_scores = kept - seen.first_score
             if links[ends[steps - 1], 1] < 0:  # An unknown start may join the word before.
                 seen.limit = -1
             elif is_bpe:
