@@ -44,7 +44,7 @@ def joined(
     """Returns the fingerprints of both. Where both know a part of a task, the second counts."""
     by_task = dict(first)
     for task, fingerprint in second.items():
-        if task in first:
+        if task in first and first[task] != fingerprint:
             fingerprint = dataclasses.replace(first[task], **fingerprint.parts())
         by_task[task] = fingerprint
     return by_task

@@ -349,10 +349,11 @@ class Loader:
             if self._repeated_calls.take(change, self._now.timeline.log, self.step):
                 logging.warning("The restored state holds %s already, so it counts once.", change)
                 return
-            if "rates" in change:
-                steering.check(self._now.point(), change["rates"], self._now.timeline.run.lanes)
             self._prefetcher.stop()  # Its threads would compete with the change.
-            self._go_to(*restoring.changed(self._now.timeline, self._now.point(), change))
+            point = self._now.point()
+            if "rates" in change:
+                steering.check(point, change["rates"], self._now.timeline.run.lanes)
+            self._go_to(*restoring.changed(self._now.timeline, point, change))
 
     def set_rates(self, rates: Mapping[str, float]) -> None:
         """Mixes at new rates, by task name, from the next batch on. A task not named pauses.

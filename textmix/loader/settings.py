@@ -100,6 +100,8 @@ def _part_change(task: str, part: str, saved: Any, own: Any) -> str:
 
 def _changed_parts(saved: TaskFingerprint, own: TaskFingerprint) -> list[str]:
     """A part that one of the two does not know is no difference, unless None means "none"."""
+    if saved == own:
+        return []
     saved_parts = saved.parts()
     own_parts = own.parts()
     own_parts.pop("version", None)  # Its data tells whether a version has other examples.
