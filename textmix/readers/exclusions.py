@@ -131,8 +131,13 @@ class Exclusions:
         """Says for each `DOCUMENT` whether it is on the list."""
         if not len(self.hashes):
             return np.zeros(len(documents), bool)
-        nearest = np.searchsorted(self.hashes, documents).clip(max=len(self.hashes) - 1)
-        return self.hashes[nearest] == documents
+        # Searches in ascending order share their first steps, which so stay in the CPU's cache.
+        order = np.argsort(documents)
+        ascending = documents[order]
+        nearest = np.searchsorted(self.hashes, ascending).clip(max=len(self.hashes) - 1)
+        is_listed = np.empty(len(documents), bool)
+        is_listed[order] = self.hashes[nearest] == ascending
+        return is_listed
 
     def step(self, schema: Schema) -> Step:
         def run(block: Block) -> Block:
