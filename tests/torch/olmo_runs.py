@@ -101,6 +101,9 @@ def fit(folder, loader, duration, load_path=None, doubles_at=None, module=None, 
         pre_train_checkpoint=False,
         max_checkpoints=None,
         enabled=bool(saves),
+        # A background save adds a metric when it ends. With steps this short, the ranks may get it
+        # at different steps, and then reduce different metrics.
+        save_async=False,
     )
     config.add_callbacks({"checkpointer": saver, "recorder": recorder})
     if doubles_at:

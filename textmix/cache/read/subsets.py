@@ -40,23 +40,29 @@ from textmix.readers.subsets import Subset
 from textmix.runtime import threads
 
 _PART_ROWS = 1 << 15
-_DEFINED: weakref.WeakSet[TaskDefinition] = weakref.WeakSet()
+# The keys are the subsets, in the order in which they were defined.
+_DEFINED: weakref.WeakKeyDictionary[TaskDefinition, None] = weakref.WeakKeyDictionary()
 
 
 def announce(task: TaskDefinition) -> None:
     """Notes a subset, so that a pass for another subset of its task makes its list too."""
-    _DEFINED.add(task)
+    _DEFINED[task] = None
+
+
+def _defined() -> list[TaskDefinition]:
+    references = _DEFINED.keyrefs()  # A copy, as another thread may define one meanwhile.
+    return [task for reference in references if (task := reference()) is not None]
 
 
 def defined_on(base: TaskDefinition) -> list[TaskDefinition]:
     """Returns the subsets that the program holds of a task."""
-    subsets = [task for task in list(_DEFINED) if task._cache_owner is base]
+    subsets = [task for task in _defined() if task._cache_owner is base]
     return sorted(subsets, key=lambda task: task.name)
 
 
 def named(name: str, digest: str | None) -> TaskDefinition | None:
-    """Returns the subset with a name and a definition, if the program holds one."""
-    subsets = (task for task in list(_DEFINED) if task.name == name)
+    """Returns the latest subset with a name and a definition, if the program holds one."""
+    subsets = (task for task in reversed(_defined()) if task.name == name)
     return next((task for task in subsets if task._subset and task._subset.digest == digest), None)
 
 
