@@ -40,11 +40,13 @@ def poisson_properties(draws):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draws", [fixed_shape_draws, wrapper_draws])
 def test_each_sample_enters_each_batch_independently(draws):
     assert [name for name, holds in poisson_properties(draws()).items() if not holds] == []
 
 
+@pytest.mark.slow
 def test_a_shuffle_buffer_imitation_gets_only_the_sizes_right():
     found = poisson_properties(shuffle_buffer_draws())
     assert [name for name, holds in found.items() if holds] == ["binomial sizes"]

@@ -84,6 +84,7 @@ def test_a_dataset_can_be_iterated_many_times_at_once(mixture):
         )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_a_plain_iterator_continues_exactly(mixture, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "BLOCK_ROWS", 64)
     iterator = iter(batches(mixture))

@@ -15,6 +15,7 @@ NAMES = ["a.txt", "b.gz", ".part-0.crc", "x/a.txt", "x/.h", "x/y/c.txt", ".git/a
 PARTS = ["*", "**", "x", "y", "?", "*.txt", "a.txt", ".*", "[xa]*", "z[[]1]"]
 
 
+@pytest.mark.slow
 def test_patterns_match_what_pythons_glob_matches_on_every_store(tmp_path, store):
     with zipfile.ZipFile(archive := tmp_path / "all.zip", "w") as out:
         for name in NAMES:

@@ -168,6 +168,7 @@ def test_a_cache_gives_the_figures_of_its_source(add, tmp_path):
     assert (sampled["sample_size"], sampled["tasks"][0]["examples"]) == (100, 200)
 
 
+@pytest.mark.slow
 def test_a_pretraining_objective_is_measured_after_it_joins_documents(add):
     feature = textmix.Feature(textmix.ByteVocabulary())
     steps = [preprocessors.tokenize, preprocessors.prefix_lm, preprocessors.append_eos_after_trim]

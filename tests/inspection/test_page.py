@@ -59,6 +59,7 @@ def browse(tmp_path):
     return measure
 
 
+@pytest.mark.slow
 def test_users_text_is_shown_and_never_acted_on(add, browse):
     key = "<b>$x^$</b>\x1b[31m"
     add("text", [{key: HOSTILE}] * 4, [textmix.preprocessors.tokenize])

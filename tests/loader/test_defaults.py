@@ -64,6 +64,7 @@ def test_a_cached_run_has_the_same_batches_and_one_state_on_any_number_of_hosts(
     assert six[3].stats(all_hosts=True) == alone.stats()
 
 
+@pytest.mark.slow
 def test_no_cached_document_repeats_within_an_epoch_on_64_hosts(tmp_path):
     stored_task("a", [4] * 1112, tmp_path)
     loaders = hosts("a", 64, length=4, batch_size=64, use_cached=True)
@@ -100,6 +101,7 @@ def test_every_batch_of_64_lanes_has_about_the_shares(packing):
         assert shares([batch])["a"] == pytest.approx(0.25, abs=0.02)
 
 
+@pytest.mark.slow
 def test_unfinished_books_count_and_a_stage_begins_on_time():
     filled_task("books", 16, 200_000)
     filled_task("posts", 500, 30)
@@ -124,6 +126,7 @@ def test_a_stage_in_examples_changes_every_lane_within_a_few_steps():
     assert loader.stats()["tasks"]["a"]["examples"] == pytest.approx(20_000, abs=16 * 20)
 
 
+@pytest.mark.slow
 def test_setting_the_same_rates_again_and_again_leaves_the_shares():
     chance = np.random.default_rng(0)
     numbered_task("a", chance.integers(10, 61, 3000))

@@ -206,6 +206,7 @@ def test_chunks_that_are_dealt_by_number_give_each_document_once(
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl.zst", "a.jsonl"])
 def test_inspect_estimates_a_large_split_and_reports_its_shuffle(tmp_path, monkeypatch, name):
     monkeypatch.setattr(measuring, "_SCANNED_BYTES", 1 << 20)

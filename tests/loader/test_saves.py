@@ -358,6 +358,7 @@ def test_a_script_that_skips_and_saves_skips_once_however_often_it_runs(
     assert global_rows(restarted(mixture, folder, 2, {"step": 10}), 5) == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_after_any_kills_all_hosts_restore_the_last_whole_save(mixture, tmp_path, seed):
     draw = random.Random(seed)

@@ -45,6 +45,7 @@ def test_json_lines_give_loss_on_the_assistants_turns_and_one_eos_after_each(tmp
 TURNS = st.lists(st.tuples(st.sampled_from(list(ROLES)), st.text(max_size=5)), max_size=4)
 
 
+@pytest.mark.slow
 @given(st.lists(TURNS, max_size=6))
 def test_blocks_agree_with_a_loop_over_the_messages(conversations):
     conversations = [*conversations, [("user", "x")]]
@@ -84,6 +85,7 @@ def test_sentinels_typed_in_a_message_stay_text(t5_model):
     assert vocabulary.encode("<extra_id_0>") == [32099]
 
 
+@pytest.mark.slow
 def test_special_tokens_stay_text_even_if_the_vocabulary_parses_them(hub_file):
     path, end = hub_file("openai-community/gpt2", "tokenizer.json"), "<|endoftext|>"
     vocabulary = textmix.HuggingFaceVocabulary(path, eos_token=end, parse_special_tokens=True)

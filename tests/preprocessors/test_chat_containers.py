@@ -119,6 +119,7 @@ def records(draw):
     return {"messages": messages, **draw(st.fixed_dictionaries({}, optional=optional))}
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.lists(records(), min_size=1, max_size=5))
 def test_random_conversations_give_the_same_tokens_from_every_container(conversations):

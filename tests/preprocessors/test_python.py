@@ -170,6 +170,7 @@ assert "tensorflow" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_python_steps_are_cached_and_loaded_without_tensorflow(tmp_path):
     (tmp_path / "lines").write_text("\n".join(map(str, range(100))))
     subprocess.run([sys.executable, "-c", _SCRIPT, str(tmp_path)], check=True)

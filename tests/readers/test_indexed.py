@@ -3,6 +3,7 @@
 import tempfile
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,6 +38,7 @@ def read(task, packing):
     return isinstance(reader, IndexedReader), (batches, loader.stats(), loader.get_state())
 
 
+@pytest.mark.slow
 @given(DOCUMENTS, st.sampled_from(ENDINGS), st.sampled_from(PACKINGS), st.booleans(), st.booleans())
 def test_spans_equal_the_steps_on_tokens(monkeypatch, documents, ending, packing, add_bos, add_eos):
     source = textmix.InMemoryDataSource(

@@ -71,6 +71,7 @@ def numbered(lengths_by_file):
     return [[list(itertools.islice(tokens, n)) for n in lengths] for lengths in lengths_by_file]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["megatron", "datatrove", "rows"])
 @settings(max_examples=12)
 @given(

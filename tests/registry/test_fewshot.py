@@ -23,6 +23,7 @@ def shots(dataset):
     return {each["eval"]["id"]: each["train"]["inputs"] for each in read(dataset)}
 
 
+@pytest.mark.slow
 def test_each_example_gets_shots_that_go_through_the_training_split():
     found = read(FewshotDataSource(SOURCE, 2).get_dataset("test", shuffle=False))
     assert [each["eval"]["id"] for each in found] == list(range(9))
@@ -46,6 +47,7 @@ def test_shuffled_shots_follow_the_seed():
     assert shots(draw(1)) == shots(draw(1)) != shots(draw(2))
 
 
+@pytest.mark.slow
 def test_fixed_shots_are_the_same_for_all_but_the_training_split():
     source = FewshotDataSource(SOURCE, 2, eval_on_fixed_exemplars=True)
     assert len({*map(tuple, shots(source.get_dataset("test")).values())}) == 1

@@ -64,6 +64,7 @@ def test_an_empty_task_adds_nothing_or_is_named():
             read(get_dataset("m", num_epochs=None, shard_info=shard), 10)
 
 
+@pytest.mark.slow
 def test_a_tiny_task_ends_no_hosts_stream():
     MixtureRegistry.add("m", [range_task("a", 1000, 2), range_task("b", 2000, 30)], 1)
     for host in range(3):

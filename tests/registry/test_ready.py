@@ -109,6 +109,7 @@ def test_other_arguments_go_to_the_part_that_takes_them(tmp_path):
         add_text_task("typo", "a.jsonl", BYTES, exlude=["b"])
 
 
+@pytest.mark.slow
 def test_a_models_name_is_enough_where_its_tokenizer_names_no_eos(tmp_path, gpt2):
     (tmp_path / "a.txt").write_text("Hello world\n")
     assert given(add_text_task("web", "a.txt", gpt2)) == [[15496, 995, E]]
@@ -124,6 +125,7 @@ def test_a_tokenizer_with_no_known_eos_is_an_error_that_gives_the_remedy(tmp_pat
     assert given(task) == [[15496, 995, E]]
 
 
+@pytest.mark.slow
 def test_separators_typed_in_a_text_file_are_an_error_until_the_user_decides(tmp_path, gpt2):
     (tmp_path / "a.txt").write_text("a\na\na\na\n<|endoftext|>\n" * 4)
     with pytest.raises(TextmixError, match="parse_special_tokens=True"):
@@ -159,6 +161,7 @@ def test_the_header_of_a_table_of_instructions_may_have_any_case(tmp_path):
     assert BYTES.decode(usual[0]) == "system:\nS\nuser:\nA\nB\nassistant:\nC"
 
 
+@pytest.mark.slow
 def test_a_chat_task_ends_in_a_learned_eos_if_the_template_has_no_stop_token(tmp_path, gpt2):
     write_table(tmp_path / "a.jsonl", [{"instruction": "Hi", "output": "Yo"}])
     template = "{% for m in messages %}{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -163,6 +163,7 @@ def with_nulls(index):
     return document
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["jsonl", "parquet"])
 def test_subsets_equal_a_plain_reference(tmp_path, ending):
     records = list(map(with_nulls, range(300)))
@@ -310,6 +311,7 @@ def test_a_random_step_draws_anew_for_each_copy(tmp_path):
     assert len(set(tokens(rows(make(task, num_epochs=2, use_cached=True))))) == 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fraction", [0.01, 0.8])
 def test_a_host_fetches_little_more_than_a_subset_from_an_object_store(tmp_path, store, fraction):
     targets = (np.arange(1, 4001)[:, None] * SPAN + np.arange(500)).astype(np.int32)
@@ -374,6 +376,7 @@ def test_a_subset_may_come_and_go_at_a_restore_but_not_change(web, use_cached):
     assert rows(loader_of(web.subset("law2", where=[("topic", "==", "code")]), state=state))
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_batches(web):
     task = web.subset("x", where=[("meta.score", "<", 0.5)], fraction=0.5, repeats=1.5)
     with make(task, num_epochs=1, workers=1) as loader:
@@ -428,6 +431,7 @@ def test_token_files_have_fractions_and_lengths(tmp_path):
     assert epoch(long) == matching(lambda document: len(document["targets"]) > 7, 500)
 
 
+@pytest.mark.slow
 def test_steps_after_the_mark_see_only_the_subset(tmp_path):
     def doubled(dataset):
         return dataset.concatenate(dataset)

@@ -31,6 +31,7 @@ def test_an_override_under_functools_wraps_is_used(name):
     assert targets(textmix.get_dataset(task)) == [[5]]
 
 
+@pytest.mark.slow
 def test_a_converters_override_under_functools_wraps_is_used():
     class Doubling(textmix.LMFeatureConverter):
         @functools.wraps(textmix.LMFeatureConverter._convert_example)

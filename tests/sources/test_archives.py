@@ -112,6 +112,7 @@ def test_each_file_is_an_example_and_a_binary_one_is_named_or_counted(tmp_path, 
     assert read(TextFileDataSource(tmp_path / "c.md", "cp1252"))[0]["text"] == "café"
 
 
+@pytest.mark.slow
 def test_the_order_of_files_does_not_depend_on_their_folder(tmp_path):
     (short := tmp_path / "a").mkdir()
     for number in range(600):

@@ -67,6 +67,7 @@ def with_turns_as_lists(record):
     return record | {"turns": {key: [t[key] for t in record["turns"]] for key in ("n", "role")}}
 
 
+@pytest.mark.slow
 @given(st.lists(LINE | st.just(""), max_size=20), ENDS, ENCODINGS, st.booleans(), WAYS, st.data())
 def test_text_lines(save, check, lines, end, encoding, packed, ways, data):
     header, last = data.draw(st.integers(0, 3)), data.draw(st.sampled_from(["", "last"]))
@@ -84,6 +85,7 @@ def test_parallel_text(save, check, pairs, end, packed, ways):
     check(source, [{"a": a, "b": b} for a, b in pairs], ways)
 
 
+@pytest.mark.slow
 @given(RECORDS, ENDS, ENCODINGS, st.booleans(), st.booleans(), WAYS)
 def test_json_lines(save, check, records, end, encoding, packed, escaped, ways):
     text = end.join(json.dumps(record, ensure_ascii=escaped) for record in records)
@@ -91,6 +93,7 @@ def test_json_lines(save, check, records, end, encoding, packed, escaped, ways):
     check(source, list(map(with_turns_as_lists, records)), ways)
 
 
+@pytest.mark.slow
 @given(RECORDS, st.data())
 def test_json_lines_beside_a_bad_one_keep_their_values(write, read, skipped, records, data):
     lines = list(map(json.dumps, records))
@@ -101,6 +104,7 @@ def test_json_lines_beside_a_bad_one_keep_their_values(write, read, skipped, rec
     assert skipped(source) == 1
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.lists(st.tuples(LINE, TEXT, TEXT), max_size=12),
@@ -123,6 +127,7 @@ def test_csv(save, check, rows, delimiter, end, encoding, packed, ways):
     check(source, [dict(zip(("first", "second", "third"), r, strict=True)) for r in expected], ways)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(LINE, TEXT), min_size=1, max_size=8), WAYS)
 def test_csv_with_a_space_after_each_comma(write, check, rows, ways):
     rows = [[field.replace("\r", "") for field in row] for row in rows]
@@ -131,6 +136,7 @@ def test_csv_with_a_space_after_each_comma(write, check, rows, ways):
     check(source, [{"a": a, "b": b} for a, b in rows], ways)
 
 
+@pytest.mark.slow
 @given(RECORDS, st.integers(1, 20), WAYS)
 def test_parquet(write, check, records, group, ways):
     files = write(b"")

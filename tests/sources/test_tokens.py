@@ -182,6 +182,7 @@ def test_an_export_of_documents_holds_them_whole(export, tmp_path, read, kind):
     assert targets(read(source)) == TOKENS[::2] + TOKENS[1::2]
 
 
+@pytest.mark.slow
 def test_an_export_to_parquet_holds_packed_rows(export, tmp_path):
     found = export("--format=parquet", "--sequence_length=targets=6")
     rows = pq.read_table(tmp_path / "out" / found["files"][0]).to_pylist()

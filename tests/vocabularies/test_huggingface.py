@@ -64,6 +64,7 @@ def test_ids_are_the_librarys(pair, texts):
     assert block.to_pylist() == [*map(vocabulary.encode, texts)] == [*map(library, texts)]
 
 
+@pytest.mark.slow
 def test_prose_gets_the_librarys_ids_and_its_threads_are_given_back(pair, prose):
     vocabulary, library = pair
     max_threads = getattr(tokenizers, "get_max_threads", int)

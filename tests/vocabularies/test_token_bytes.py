@@ -48,6 +48,7 @@ def test_the_bytes_of_a_texts_ids_are_the_texts(lossless, text):
     assert byte_counts[[*lossless.encode(text), lossless.eos_id]].sum() == len(text.encode())
 
 
+@pytest.mark.slow
 def test_sentinels_and_unknown_text_have_none_and_an_added_space_has_one(t5_model, hub_file):
     text = "Grüße aus Köln"
     pieces = textmix.SentencePieceVocabulary(t5_model, extra_ids=100)

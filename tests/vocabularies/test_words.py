@@ -99,6 +99,7 @@ def test_a_near_tie_is_broken_by_what_comes_before_the_word():
     assert ours(["aa", "x aa"]) == [[1, 2, 2], [4, 1, 3]]
 
 
+@pytest.mark.slow
 def test_every_character_is_normalized_as_sentencepiece_does(t5_model):
     ours, reference = both(SentencePieceVocabulary(t5_model).sp_model)
     points = [*range(0xD800), *range(0xE000, 0x20000)]

@@ -181,6 +181,7 @@ def test_equal_tokens_under_another_id_are_another_document(tmp_path, caplog):
     assert "1 documents are new, 1 are gone, and 3 have only moved" in caplog.text
 
 
+@pytest.mark.slow
 def test_twenty_versions_stand_side_by_side_and_a_run_hashes_none(corpus, monkeypatch):
     lines = corpus.write("first", lines_of("f", 400))
     corpus.start(1)
@@ -231,6 +232,7 @@ def test_a_version_that_was_not_built_on_the_one_in_use_is_compared_by_the_run(c
     assert not list(corpus.cache.glob("t/versions/1-*"))
 
 
+@pytest.mark.slow
 def test_documents_cannot_leave_a_task_whose_steps_join_them(tmp_path):
     corpus = Corpus(tmp_path, after=[lambda dataset: dataset.batch(1).unbatch()])
     old = corpus.write("a", lines_of("a", 20))
@@ -448,6 +450,7 @@ def test_a_build_brings_the_ids_of_a_renamed_file_up_to_date(corpus):
         corpus.restart()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_a_dataset_keeps_its_version_and_refuses_other_data(corpus):
     def iterator(path=None, **options):
         elements = iter(textmix.get_dataset(corpus.task, shuffle=True, **options))

@@ -164,6 +164,7 @@ def test_the_cache_of_each_format_still_opens_and_is_fresh(version):
     assert texts(get_dataset("words", use_cached=True)) == [line.upper() for line in formats.LINES]
 
 
+@pytest.mark.slow
 def test_seqios_cache_is_read_as_it_is(shared, t5_model, cache):
     features = dict.fromkeys(
         ["inputs", "targets"], textmix.Feature(textmix.SentencePieceVocabulary(t5_model))
@@ -185,6 +186,7 @@ def test_seqios_cache_is_read_as_it_is(shared, t5_model, cache):
         get_dataset(task, "validation", use_cached=True)
 
 
+@pytest.mark.slow
 def test_a_cache_on_an_object_store_is_read_with_no_local_copy(bucket, monkeypatch, tmp_path):
     monkeypatch.setenv("TEXTMIX_HOME", str(tmp_path))
     task = range_task("a:b", 2, 2000, preprocessors=MARK)
@@ -276,6 +278,7 @@ def test_two_builds_side_by_side_leave_a_whole_cache(store, monkeypatch, other_s
         assert firsts(get_dataset(task, use_cached=True)) == list(range(2, 502))
 
 
+@pytest.mark.slow
 def test_places_are_right_when_jobs_start_inside_a_file(tmp_path, cache, monkeypatch):
     for module in ("formats.lines", "formats.record_index", "files.storage"):
         monkeypatch.setattr(f"textmix.{module}.PIECE_BYTES", 64)

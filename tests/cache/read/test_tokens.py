@@ -31,6 +31,7 @@ def tokens_at(store, places):
     return [np.frombuffer(ctypes.string_at(*pair), located.dtype).tolist() for pair in pairs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_remote", [False, True])
 @settings(max_examples=8)
 @given(seed=st.integers(0, 999), shards=st.integers(1, 9))

@@ -237,6 +237,7 @@ def epochs_of(loaders):
     return {loader.explain()[-1].epoch for loader in loaders}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["folder", "all states", "own state"])
 def test_lanes_in_different_epochs_go_over_to_a_version_together(tmp_path, cache, caplog, source):
     old = write(tmp_path, "a", 100)[::5]
