@@ -8,7 +8,8 @@ from textmix.cache.read import splits as cached
 from textmix.cache.read.splits import CacheVersion
 from textmix.compiler import listed_files
 from textmix.compiler.arguments import DatasetArguments
-from textmix.compiler.trees import Compiler, RunChanges
+from textmix.compiler.run_changes import RunChanges
+from textmix.compiler.trees import Compiler
 from textmix.core.errors import TextmixError
 from textmix.core.streams import Opener, State, Stream
 from textmix.migrations import nested_states

@@ -8,18 +8,18 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from textmix import tfdata
 from textmix.cache.read.splits import CacheVersion
 from textmix.compiler import common_schema, queue_names, user_datasets
 from textmix.compiler.arguments import DatasetArguments
+from textmix.compiler.members import Member, own_mixing, stage_shares, summary_of
 from textmix.compiler.resources import HostResources, TaskData
+from textmix.compiler.run_changes import RunChanges
 from textmix.compiler.task_leaves import TaskLeaf
 from textmix.compiler.tasks import Outputs, Trimming
 from textmix.compiler.version_changes import VersionedLeaf
-from textmix.compiler.version_history import History, Join
-from textmix.core import providers, seeds
+from textmix.compiler.version_history import History
+from textmix.core import providers
 from textmix.core.errors import TextmixError, task_label
 from textmix.core.shards import ShardInfo
 from textmix.core.steps import Schema, Step
@@ -49,96 +49,6 @@ from textmix.readers.plans import Plan
 from textmix.schedule.tree import Node
 
 _IMPLIES_UNITS_SINCE = 4  # In the runs of earlier state formats, no rate_unit means examples.
-
-
-@dataclasses.dataclass(frozen=True)
-class RunChanges:
-    """What a `Loader`'s run has taken in up to some step, and how this host runs it.
-
-    Attributes:
-      host_lanes: How many lanes the host runs.
-      first_versions: For each cached task that has joined the run, the version that it began with,
-      joins: and the later ones.
-      exclusions: The list of each task that has one. With None, each has its own.
-      counted: The stages of each mixture whose rates functions gave, as the run has them.
-      steered: Rates that replace the mixture's. Their tasks become members of the root.
-      queues: The name of the queue at each place of the tree, where an edit has fixed it.
-      raised_caps: The fractional caps of each task that edits have raised.
-    """
-
-    host_lanes: int = 1
-    first_versions: Mapping[str, CacheVersion] = dataclasses.field(default_factory=dict)
-    joins: Mapping[str, Sequence[Join]] = dataclasses.field(default_factory=dict)
-    exclusions: Mapping[str, Exclusions] | None = None
-    counted: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
-    steered: Mapping[Provider, float] = dataclasses.field(default_factory=dict)
-    queues: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    raised_caps: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Member:
-    """A task or mixture at its place in a tree.
-
-    Attributes:
-      units: Those of its rates, if it is a mixture.
-      share: Its part of the whole mixture, in the stage where that is largest.
-      cap: Its `max_epochs`.
-      parent: The mixture that draws from it.
-      place: Its name in `queue_names`.
-    """
-
-    provider: Provider
-    seed: int
-    units: Units
-    share: float = 1.0
-    cap: float | None = None
-    parent: MixtureDefinition | None = None
-    place: str = ""
-
-    def child(self, provider: Provider, share: float, caps: Mapping[str, float]) -> _Member:
-        assert isinstance(self.provider, MixtureDefinition)
-        share = self.share * float(share)
-        place = queue_names.place_below(self.place, provider.name)
-        if isinstance(provider, MixtureDefinition):
-            seed = seeds.derive(self.seed, provider.name)
-            units = provider._units(self.units)
-            return _Member(provider, seed, units, share, None, self.provider, place)
-        cap = caps.get(provider.name)
-        return _Member(provider, self.seed, self.units, share, cap, self.provider, place)
-
-
-def own_mixing(provider: Provider) -> str | None:
-    """Returns what mixes a provider's tasks in place of the schedule, if anything does."""
-    if not isinstance(provider, MixtureDefinition):
-        return None
-    if providers.is_overridden(provider, "get_dataset"):
-        return f"the get_dataset of {provider.name!r}"
-    return "a sample_fn" if provider._samples_itself else None
-
-
-def _shares(stages: Sequence[Mapping[Provider, float]], members: Sequence[Provider]) -> np.ndarray:
-    """Returns each member's share, with a row for each stage."""
-    shares = np.array([[stage.get(member, 0.0) for member in members] for stage in stages])
-    shares /= shares.max(axis=1, keepdims=True)  # This keeps their sum finite.
-    return shares / shares.sum(axis=1, keepdims=True)
-
-
-def _summary(mixture: MixtureDefinition, stages: StageRates, units: Units) -> dict[str, Any]:
-    """Returns what a state records of a mixture."""
-    summary: dict[str, Any] = {
-        "unit": units.unit,
-        "stop_on_empty": mixture._stop_on_empty,
-        "stages": [
-            [point, {member.name: rate for member, rate in rates.items()}]
-            for point, rates in stages.items()
-        ],
-    }
-    if mixture._stage_unit:
-        summary["stage_unit"] = mixture._stage_unit
-    if mixture._caps:
-        summary["max_epochs"] = mixture._caps
-    return summary
 
 
 def _for_members(mixture: MixtureDefinition, outputs: Outputs) -> Outputs:
@@ -186,12 +96,12 @@ class Compiler:
         lanes = self.changes.host_lanes if self.changes else 1
         return Budget(share, lanes, self.resources.shared_pieces if lanes > 1 else None)
 
-    def root(self, provider: Provider, share: float = 1.0) -> _Member:
+    def root(self, provider: Provider, share: float = 1.0) -> Member:
         """Returns a task or mixture as the top of a tree."""
         units = Units(are_implied=self.arguments.since_format >= _IMPLIES_UNITS_SINCE)
         if isinstance(provider, MixtureDefinition):
             units = provider._units(units)
-        return _Member(provider, self.arguments.seed, units, share)
+        return Member(provider, self.arguments.seed, units, share)
 
     def stage_rates(self, mixture: MixtureDefinition, units: Units) -> StageRates:
         arguments = self.arguments
@@ -210,7 +120,7 @@ class Compiler:
             with_counts[point] = {members[name]: rate for name, rate in counted[point].items()}
         return with_counts
 
-    def _new_order(self, member: _Member, buffer: int | None, reads_fields: bool = False) -> Order:
+    def _new_order(self, member: Member, buffer: int | None, reads_fields: bool = False) -> Order:
         arguments = self.arguments
         facts: dict[str, Any] = {
             "seed": member.seed,
@@ -229,7 +139,7 @@ class Compiler:
         is_indexed = arguments.use_cached or has_token_files
         return defaults.choose(is_indexed=is_indexed, reads_fields=reads_fields, **facts)
 
-    def _order(self, name: str, member: _Member, buffer: int | None = None) -> Order:
+    def _order(self, name: str, member: Member, buffer: int | None = None) -> Order:
         """Returns the order with which a leaf joined the run, whatever its share has become."""
         if name not in self.orders:
             if isinstance(member.provider, TaskDefinition):
@@ -237,7 +147,7 @@ class Compiler:
             self.orders[name] = self._new_order(member, buffer)
         return self.orders[name]
 
-    def _passes(self, member: _Member) -> Passes:
+    def _passes(self, member: Member) -> Passes:
         limit = min(filter(None, [self.arguments.num_epochs, member.cap]), default=math.inf)
         cuts = self.changes.raised_caps.get(member.provider.name, ()) if self.changes else ()
         return Passes(limit, tuple(cuts))
@@ -250,7 +160,7 @@ class Compiler:
     def _task_leaf(
         self,
         name: str,
-        member: _Member,
+        member: Member,
         outputs: Outputs,
         has_reader: bool = False,
         buffer: int | None = None,
@@ -296,7 +206,7 @@ class Compiler:
         history = History.of(numberings, first, self.changes.joins[task.name], name, task)
         return VersionedLeaf(leaf_of, history, order, last_epoch)
 
-    def _dataset_leaf(self, name: str, member: _Member, outputs: Outputs) -> Leaf:
+    def _dataset_leaf(self, name: str, member: Member, outputs: Outputs) -> Leaf:
         """Returns the leaf of a member that the schedule sees only as a stream of examples."""
         provider = member.provider
         order = self._order(name, member)
@@ -311,7 +221,7 @@ class Compiler:
         def plan(lane: ShardInfo) -> Plan:
             compiler = self.for_lane(lane, order)
             arguments = dataclasses.replace(compiler.arguments, num_epochs=last_epoch)
-            if member.parent and _has_own_task_dataset(member):
+            if member.parent and member.has_own_task_dataset:
                 return user_datasets.of_get_task_dataset(
                     member.parent, provider, arguments, outputs
                 )
@@ -325,9 +235,9 @@ class Compiler:
         leaf.holds_schedule = own_mixing(provider) not in (None, "a sample_fn")
         return leaf
 
-    def leaf(self, name: str, member: _Member, outputs: Outputs, has_reader: bool) -> Leaf:
+    def leaf(self, name: str, member: Member, outputs: Outputs, has_reader: bool) -> Leaf:
         provider = member.provider
-        is_users = providers.is_overridden(provider, "get_dataset") or _has_own_task_dataset(member)
+        is_users = providers.is_overridden(provider, "get_dataset") or member.has_own_task_dataset
         if isinstance(provider, TaskDefinition) and not is_users:
             return self._task_leaf(name, member, outputs, has_reader)
         return self._dataset_leaf(name, member, outputs)
@@ -362,11 +272,11 @@ class Compiler:
         plan = engine.plan(self.arguments.shard, self.budget(share).load, batch_size)
         return dataclasses.replace(plan, start=nested_states.accepting(plan.start, engine))
 
-    def _sampled(self, whole: _Member, mixture: MixtureDefinition, outputs: Outputs) -> Plan:
+    def _sampled(self, whole: Member, mixture: MixtureDefinition, outputs: Outputs) -> Plan:
         """Returns the plan of a mixture whose `sample_fn` mixes its members' datasets."""
         stages = self.stage_rates(mixture, whole.units)
         members = sorted(stages[0], key=lambda member: member.name)
-        (shares,) = _shares([stages[0]], members)
+        (shares,) = stage_shares([stages[0]], members)
         leaves = [
             self.leaf(member.name, whole.child(member, share, mixture._caps), outputs, False)
             for member, share in zip(members, shares, strict=True)
@@ -385,17 +295,11 @@ class Compiler:
         mixed = mixture._sample_fn(datasets, shares.tolist(), seed)
 
         def fingerprints() -> Fingerprints:
-            own = Fingerprints(mixtures={mixture.name: _summary(mixture, stages, whole.units)})
+            own = Fingerprints(mixtures={mixture.name: summary_of(mixture, stages, whole.units)})
             return Fingerprints.of_all([*(leaf.fingerprints() for leaf in reversed(leaves)), own])
 
         plan = user_datasets.plan_of(mixed, mixture, self.arguments)
         return dataclasses.replace(plan, fingerprints=fingerprints, label=label)
-
-
-def _has_own_task_dataset(member: _Member) -> bool:
-    if member.parent is None or isinstance(member.provider, MixtureDefinition):
-        return False
-    return providers.is_overridden(member.parent, "get_task_dataset")
 
 
 def _common_schema(
@@ -460,7 +364,7 @@ class MixtureTree:
             self.schema = self._leaves[0].schema
             self._steps = {provider.name: []}
 
-    def _leaf(self, member: _Member) -> Node:
+    def _leaf(self, member: Member) -> Node:
         provider = member.provider
         queues = self._queues.setdefault(provider.name, [])
         if queues and member.cap:  # A second queue would give each example again.
@@ -478,20 +382,20 @@ class MixtureTree:
         self._leaf_providers.append(provider)
         return Node(provider.name, queues[-1])
 
-    def _node(self, member: _Member) -> Node:
+    def _node(self, member: Member) -> Node:
         provider = member.provider
         if isinstance(provider, MixtureDefinition) and not own_mixing(provider):
             return self._mixture(member, provider, {})
         return self._leaf(member)
 
     def _mixture(
-        self, whole: _Member, mixture: MixtureDefinition, steered: Mapping[Provider, float]
+        self, whole: Member, mixture: MixtureDefinition, steered: Mapping[Provider, float]
     ) -> Node:
         stages = self._compiler.stage_rates(mixture, whole.units)
-        self._mixtures.setdefault(mixture.name, _summary(mixture, stages, whole.units))
+        self._mixtures.setdefault(mixture.name, summary_of(mixture, stages, whole.units))
         direct = {member for rates in stages.values() for member in rates}
         members = sorted(direct, key=lambda member: member.name)
-        shares = _shares(list(stages.values()), members).max(axis=0)
+        shares = stage_shares(list(stages.values()), members).max(axis=0)
         nodes = [
             self._node(whole.child(member, share, self._caps))
             for member, share in zip(members, shares, strict=True)

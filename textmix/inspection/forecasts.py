@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from textmix.compiler import rows
-from textmix.compiler.trees import Compiler, RunChanges
+from textmix.compiler.run_changes import RunChanges
+from textmix.compiler.trees import Compiler
 from textmix.converters.base import FeatureConverter
 from textmix.core import providers
 from textmix.core.shards import ShardInfo

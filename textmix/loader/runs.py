@@ -14,7 +14,8 @@ from textmix.cache.read.splits import CacheVersion
 from textmix.compiler import default_bos, rows
 from textmix.compiler.arguments import DatasetArguments
 from textmix.compiler.resources import HostResources
-from textmix.compiler.trees import Compiler, RunChanges
+from textmix.compiler.run_changes import RunChanges
+from textmix.compiler.trees import Compiler
 from textmix.converters import padding
 from textmix.converters.base import FeatureConverter
 from textmix.core import providers
