@@ -160,11 +160,12 @@ def test_a_template_gets_a_fixed_date(task_of, smol):
 
 
 def test_a_prompt_longer_than_the_row_is_counted_logged_and_reported(task_of, caplog):
-    task = task_of([say("user", "word " * 200), YO], [HI, YO])
+    task = task_of([HI, YO], [say("user", "word " * 200), YO])
     list(loader := loader_of(task))
     counts = loader.stats()["tasks"]["chats"]
     assert (counts["examples"], counts["dropped_by_reason"]["overlong"]) == (1, 1)
-    assert "have no loss" in caplog.text
+    (warning,) = [message for message in caplog.messages if "have no loss" in message]
+    assert "line 2: the example has no answer" in warning
     found = report.inspect(task, sequence_length={"targets": 128}, feature_converter="causal_lm")
     assert "without_loss" in [warning["kind"] for warning in found["warnings"]]
 

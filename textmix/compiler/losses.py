@@ -1,9 +1,6 @@
 """Finds the examples from which there is nothing to learn."""
 
-import itertools
-
 import numpy as np
-from absl import logging
 
 from textmix.core import columns
 from textmix.core.blocks import Block, Count
@@ -26,23 +23,12 @@ def without_loss(block: Block, schema: Schema) -> np.ndarray:
     return is_lossless
 
 
-def counting_steps(schema: Schema, label: str) -> list[Step]:
-    """Returns the step that tallies such examples, and logs the first."""
+def counting_steps(schema: Schema) -> list[Step]:
+    """Returns the step that tallies such examples."""
     if not _masks(schema):
         return []
-    calls = itertools.count()
 
     def run(block: Block) -> Block:
-        is_lossless = without_loss(block, schema)
-        if is_lossless.any() and next(calls) == 0:
-            logging.warning(
-                "%s%d of %d examples have no loss, as they have no answer, or their prompt fills "
-                "the row. Filter them out, or raise the length. Loader.stats() counts them, as "
-                "dropped if they were cut.",
-                label,
-                is_lossless.sum(),
-                len(block),
-            )
-        return block.counting(Count.WITHOUT_LOSS, is_lossless)
+        return block.counting(Count.WITHOUT_LOSS, without_loss(block, schema))
 
     return [Step("count", schema, run)]

@@ -147,7 +147,7 @@ class CompiledTask:
 
     @functools.cached_property
     def _counting_steps(self) -> list[Step]:
-        return losses.counting_steps(self.pipeline.schema, self.pipeline.label)
+        return losses.counting_steps(self.pipeline.schema)
 
     def examples(self, lane: LaneOrder, budget: Budget, last_epoch: int | None) -> Plan:
         """Returns the plan of a lane's examples. With None for `last_epoch`, it is endless."""

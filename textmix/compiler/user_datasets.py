@@ -11,7 +11,6 @@ from textmix.compiler import losses
 from textmix.compiler.arguments import DatasetArguments
 from textmix.compiler.tasks import Outputs, Trimming
 from textmix.core.blocks import TASK, Block
-from textmix.core.errors import task_label
 from textmix.core.lazy import tf
 from textmix.core.shards import WHOLE
 from textmix.core.streams import State, Stream
@@ -61,7 +60,7 @@ def plan_of(dataset: tf.data.Dataset, provider: Provider, arguments: DatasetArgu
     )
     if hasattr(dataset, "textmix_plan"):  # Its examples without loss are tallied already.
         return own
-    return own.then(*losses.counting_steps(own.schema, task_label(provider.name, arguments.split)))
+    return own.then(*losses.counting_steps(own.schema))
 
 
 def of_get_dataset(provider: Provider, arguments: DatasetArguments, outputs: Outputs) -> Plan:

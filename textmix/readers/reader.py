@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from absl import logging
 
 from textmix.core import pieces
 from textmix.core.blocks import EPOCH, PLACE, Block, Count
@@ -114,6 +115,7 @@ class Reader(abc.ABC):
         self._lock = threading.Lock()
         self._stream: Stream | None = None
         self._newest: Link | None = None  # The link after which that stream is.
+        self._has_warned_of_lossless = False
 
     @property
     @abc.abstractmethod
@@ -222,10 +224,24 @@ class Reader(abc.ABC):
                 self._refuse_long(table, key, lengths[key])
         if fit.drops_empty:
             drop(table, table[:, pieces.TOKENS] == 0, Count.FILTERED)
+
+        is_lossless = table[:, pieces.NOTES + Count.WITHOUT_LOSS] > 0
+        if is_lossless.any() and not self._has_warned_of_lossless:
+            self._warn_of_lossless(table[is_lossless, pieces.PLACE], len(table))
         if fit.drops_lossless:
             is_cut = table[:, pieces.NOTES + Count.TOKENS_CUT] > 0
-            is_lossless = table[:, pieces.NOTES + Count.WITHOUT_LOSS] > 0
             drop(table, is_cut & is_lossless, Count.OVERLONG)
+
+    def _warn_of_lossless(self, places: np.ndarray, total: int) -> None:
+        self._has_warned_of_lossless = True
+        logging.warning(
+            "%sthe example has no answer, or its prompt fills the row. Of %d examples that were "
+            "read together, %d have no loss. Filter them out, or raise the length. Loader.stats() "
+            "counts them, as dropped if they were cut.",
+            self.plan.where(places[0]),
+            total,
+            len(places),
+        )
 
     def _refuse_long(self, table: np.ndarray, key: str, lengths: np.ndarray) -> None:
         room = self._fit.room[key]
