@@ -35,6 +35,7 @@ def locked():
     return set(map(label, re.findall(r"(?m)^([\w.-]+)==", lines)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "folder"), [("library", "textmix"), ("all_tests", "tests")])
 def test_a_target_declares_the_locked_packages_that_its_files_import(target, folder):
     modules = {name for path in (ROOT / folder).rglob("*.py") for name in imported_on_loading(path)}

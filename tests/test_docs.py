@@ -39,6 +39,7 @@ def run_samples(code, folder, monkeypatch):
     return [name for name in vars(module) if not name.startswith("__")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [p for p in PAGES if samples(p) and p not in [*RUN_ELSEWHERE, PRETRAINING, ARCHITECTURE]],

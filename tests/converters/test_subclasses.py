@@ -41,6 +41,7 @@ class FromScratch(textmix.FeatureConverter):
         return dict.fromkeys(["shifted", "segments"], task_feature_lengths["targets"])
 
 
+@pytest.mark.slow
 def test_a_converter_from_scratch_packs_and_pads(convert):
     packed = convert(FromScratch(bos_id=9), {"targets": 6})
     assert packed == [{"shifted": [9, 5, 9, 7, 8, 0], "segments": [1, 1, 2, 2, 2, 0]}]

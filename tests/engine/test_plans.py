@@ -197,6 +197,7 @@ def test_a_small_source_that_samples_with_its_seed_does_so_in_each_epoch():
     assert len(set(firsts(task.get_dataset(seed=0, num_epochs=5)))) > 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [lambda dataset: dataset, twice])
 def test_a_steps_own_seed_holds_for_any_run_and_still_varies_by_epoch(first):
     draw = textmix.map_over_dataset(

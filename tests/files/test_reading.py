@@ -25,6 +25,7 @@ def faults_in_turn(*faults):
     return lambda request: next(waiting)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["s3", "http"])
 @pytest.mark.parametrize("fault", [500, "cut", "drop"])
 def test_passing_faults_are_retried_and_logged(store, scheme, fault, caplog, monkeypatch):

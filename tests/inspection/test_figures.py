@@ -88,6 +88,7 @@ def test_each_stage_has_its_shares_however_late_it_starts(add):
     assert "100.0%, then 50.0%" in tables.as_text(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, kind, lengths, strategies",
     [

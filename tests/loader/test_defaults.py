@@ -92,6 +92,7 @@ def test_token_rates_cut_a_document_only_at_the_end_of_a_row(rates):
     assert all(len(set(map(task_of, row))) == 1 for row in targets.tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", ["concat", "best_fit"])
 def test_every_batch_of_64_lanes_has_about_the_shares(packing):
     for name in "ab":

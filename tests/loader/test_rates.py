@@ -221,6 +221,7 @@ def test_inspect_shows_a_stage_at_its_step(tmp_path, use_cached):
     assert report["stage_unit"] == "steps"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use_cached", [False, True])
 @pytest.mark.parametrize("steps", [10, 14, 19, 30])
 def test_a_cap_that_is_lowered_and_raised_again_loses_no_pass(tmp_path, use_cached, steps):
@@ -276,6 +277,7 @@ def test_the_last_pass_of_a_fractional_cap_gives_that_share_of_the_documents(tmp
     assert set(given(1.0, count=1)[0].values()) == {1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use_cached", [False, True])
 @pytest.mark.parametrize("steps", [1, 3, None])
 def test_raising_a_fractional_cap_brings_what_it_left_out(tmp_path, use_cached, steps):

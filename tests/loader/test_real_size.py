@@ -164,6 +164,7 @@ def test_a_large_shuffle_buffer_mixes_more_files(tmp_path):
         assert len({segment.path for segment in loader.explain()}) > 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_chunks_that_are_dealt_by_number_give_each_document_once(

@@ -328,6 +328,7 @@ def test_a_new_save_ranks_above_those_that_have_a_time(mixture, tmp_path):
     assert global_rows(restarted(mixture, folder), 3) == global_rows(pair, 3)
 
 
+@pytest.mark.slow
 @on_one_lane_and_two
 @pytest.mark.parametrize("before_the_crash", [(), (0,), (1,), (0, 1)])
 def test_a_script_that_skips_and_saves_skips_once_however_often_it_runs(

@@ -54,6 +54,7 @@ def test_fixed_shots_are_the_same_for_all_but_the_training_split():
     assert len({*map(tuple, shots(source.get_dataset("train")).values())}) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "expected"), [(0, "Add.|Q: e0 A:"), (2, "Add.|Q: t0 A: =0|Q: t0 A: =0|Q: e0 A:")]
 )

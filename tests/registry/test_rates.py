@@ -72,6 +72,7 @@ def test_a_scan_is_remembered_until_the_data_or_the_task_changes(tmp_path):
     assert (rate(task("{text}")), mixing_rate_num_examples(task("{text}"))) == (6, 3)
 
 
+@pytest.mark.slow
 def test_a_cache_gives_the_same_characters_and_its_own_examples(tmp_path):
     def short(dataset):
         return dataset.filter(lambda example: tf.strings.length(example["text"]) < 4)

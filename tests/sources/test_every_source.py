@@ -136,6 +136,7 @@ def test_reading_resumes_after_any_block(numbered):
         assert rest == [found for found, _ in whole[index + 1 :]]
 
 
+@pytest.mark.slow
 def test_a_task_over_the_source_is_cached_and_resumed(numbered, listed, tmp_path):
     def as_text(row):
         return {"text": row["text"] if isinstance(row, dict) else row}

@@ -41,6 +41,7 @@ def source(request, write, tmp_path):
     }[request.param]()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [None, "site"])
 def test_the_hash_alone_decides_in_every_format(source, read, key):
     found = source.with_holdout(key=key, validation=0.1, test=0.2)

@@ -77,6 +77,7 @@ def test_text_lines(save, check, lines, end, encoding, packed, ways, data):
     check(source, (lines + [last] * bool(last))[header:], ways)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(LINE, LINE | st.just("")), max_size=20), ENDS, st.booleans(), WAYS)
 def test_parallel_text(save, check, pairs, end, packed, ways):
     left = save(end.join(pair[0] for pair in pairs).encode("utf-8-sig"), False)

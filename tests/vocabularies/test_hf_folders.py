@@ -22,6 +22,7 @@ def smol(hub_file):
     return chats.smol_folder(hub_file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", tokenizer_folders.CASES.values(), ids=tokenizer_folders.CASES)
 def test_the_configuration_decides_the_ids(tmp_path, smol, case):
     vocabulary = HuggingFaceVocabulary(case.written(tmp_path, smol), parse_special_tokens=True)

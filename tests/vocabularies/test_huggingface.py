@@ -20,7 +20,9 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EOS = {GPT2: "<|endoftext|>", SMOL: "<|im_end|>", BERT: "[SEP]", XLMR: "</s>"}
 
 
-@pytest.fixture(scope="module", params=list(EOS))
+@pytest.fixture(
+    scope="module", params=[GPT2, SMOL, BERT, pytest.param(XLMR, marks=pytest.mark.slow)]
+)
 def pair(request, hub_file):
     """Our vocabulary, and the ids that the library gives."""
     path = hub_file(request.param, "tokenizer.json")
@@ -128,6 +130,7 @@ def test_a_missing_or_broken_file_is_refused_on_first_use(tmp_path, content):
         vocabulary.encode("a")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fast", ["0", "1"])
 def test_a_text_that_is_encoded_in_parts_gets_the_ids_of_the_whole(pair, prose, monkeypatch, fast):
     vocabulary, library = pair

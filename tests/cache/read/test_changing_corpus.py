@@ -161,6 +161,7 @@ def test_equal_copies_are_matched_by_count(corpus):
     assert counts["same"] == 37 and 20 <= counts["less"] == 30 - corpus.excluded <= 28
 
 
+@pytest.mark.slow
 def test_equal_tokens_under_another_id_are_another_document(tmp_path, caplog):
     def write(name, ids):
         lines = [json.dumps({"id": each, "text": "same"}) for each in ids]

@@ -260,6 +260,7 @@ def test_a_shard_that_may_not_be_read_is_not_called_damaged(store):
     assert "again" not in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other_seed", [0, 1])
 def test_two_builds_side_by_side_leave_a_whole_cache(store, monkeypatch, other_seed):
     task = remote_cache(store, "t", 500, shards=1)
