@@ -10,12 +10,7 @@ import numpy as np
 
 from textmix.compiler import queue_names
 from textmix.core import providers, seeds
-from textmix.definitions import (
-    MixtureDefinition,
-    Provider,
-    StageRates,
-    Units,
-)
+from textmix.definitions import MixtureDefinition, Provider, StageRates, Units
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,9 +8,7 @@ from typing import Any
 
 from textmix.cache.read.splits import CacheVersion
 from textmix.compiler.version_history import Join
-from textmix.definitions import (
-    Provider,
-)
+from textmix.definitions import Provider
 from textmix.readers.exclusions import Exclusions
 
 

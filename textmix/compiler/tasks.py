@@ -145,10 +145,6 @@ class CompiledTask:
             return None  # A span has room for one of each.
         return steps.span_edits(pipeline.transforms)
 
-    @functools.cached_property
-    def _counting_steps(self) -> list[Step]:
-        return losses.counting_steps(self.pipeline.schema)
-
     def examples(self, lane: LaneOrder, budget: Budget, last_epoch: int | None) -> Plan:
         """Returns the plan of a lane's examples. With None for `last_epoch`, it is endless."""
         narrowed = self.pipeline.narrowed
@@ -157,7 +153,8 @@ class CompiledTask:
         )
         count = Step("count", plan.schema, lambda block: block.counting(Count.READ, 1))
         plan = plan.then(count, *narrowed.transforms)
-        return dataclasses.replace(plan, schema=self.pipeline.schema).then(*self._counting_steps)
+        plan = dataclasses.replace(plan, schema=self.pipeline.schema)
+        return plan.then(*losses.counting_steps(plan.schema))
 
     def places(
         self, lane: LaneOrder, budget: Budget, last_epoch: int | None
